@@ -38,7 +38,8 @@ def model_folder(tmp_path_factory):
 
 class TestVllmEngine(EngineContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
-    async def engine(self, model_folder, tmp_path_factory):
+    @classmethod
+    async def engine(cls, model_folder, tmp_path_factory):
         async with started(model_folder, tmp_path_factory.mktemp("run"), replicas=2) as engine:
             yield engine
         assert not descendants("vllm")
