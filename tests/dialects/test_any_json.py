@@ -75,6 +75,7 @@ FULL_REQUESTS = {
     "/v1/messages": ANTHROPIC,
     "/v1/messages/count_tokens": ANTHROPIC,
 }
+FULL_REQUESTS["/v1/responses/input_tokens"] = FULL_REQUESTS["/v1/responses"]
 WORDS = ["", "\0", "assistant", "tool", "system", "text", "required", "tool_use", "<|im_end|>", "{", '"\\ud800"', "#/"]
 NUMBERS = [0, -1, 1, 2**31, 2**64 - 1, -(2**63), 1e308, 0.5]
 texts = st.sampled_from(WORDS) | st.text(max_size=4)

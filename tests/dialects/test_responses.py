@@ -53,6 +53,15 @@ async def test_tool_loop_gives_the_prompt_that_chat_completions_would(pod, strea
     assert pod.engine.asked[-2][0] == pod.engine.asked[-1][0]
 
 
+async def test_input_tokens_are_exact_with_an_earlier_response_and_leave_no_record(pod):
+    first = await ask(pod, input="Hello")
+    options = {"input": "And then?", "instructions": "Be brief.", "tools": TOOLS, "previous_response_id": first.id}
+    counted = await pod.openai.responses.input_tokens.count(model="m", **options)
+    assert len(await pod.gateway.records()) == 1
+    tokens = (await ask(pod, **options)).usage.input_tokens
+    assert counted.to_dict() == {"object": "response.input_tokens", "input_tokens": tokens}
+
+
 async def test_chain_of_responses_keeps_its_history_and_stays_within_the_attempt(pod):
     response = await ask(pod, input=[{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "1"}])
     for text in "23":

@@ -36,6 +36,11 @@ _DIALECTS: dict[str, Callable[[Json], Dialect]] = {
     "/responses": Responses,
     "/messages": anthropic.Messages,
 }
+# The route whose prompt each of these counts, and what its answer holds besides the count.
+_COUNTERS: dict[str, tuple[str, Json]] = {
+    _COUNT_TOKENS: ("/messages", {}),
+    "/responses/input_tokens": ("/responses", {"object": "response.input_tokens"}),
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Api:
         return caller.attempt
 
     async def _route(self, method: str, path: str, body: bytes, origin: Origin) -> None:
-        route = next((suffix for suffix in (*_DIALECTS, _COUNT_TOKENS, "/embeddings") if path.endswith(suffix)), None)
+        route = next((suffix for suffix in (*_DIALECTS, *_COUNTERS, "/embeddings") if path.endswith(suffix)), None)
         if not route:
             if media := _MEDIA.search(path):
                 raise unsupported(f"The `{media[1]}` API")
@@ -90,23 +95,30 @@ class Api:
             raise ApiError(f"{method} {path} is not supported: use POST.", status=405, code="method_not_allowed")
         if route == "/embeddings":
             await self._calls.serve(self._embedding(read_json(body)), origin)
-        elif route == _COUNT_TOKENS:
-            request = (await _read(anthropic.Messages, body)).request
-            await self._reply(origin, {"input_tokens": await self._models.named(request.model).count_tokens(request)})
+        elif route in _COUNTERS:
+            counted, answer = _COUNTERS[route]
+            request = (await self._dialect(counted, body, origin)).request
+            count = await self._models.named(request.model).count_tokens(request)
+            await self._reply(origin, answer | {"input_tokens": count})
         else:
-            if route == "/responses" and REFERENCE.encode() in body:
-                body = dumps(with_items(read_json(body), await self._store.calls(origin.claims.attempt_id)))
-            await self._calls.serve(await self._completion(await _read(_DIALECTS[route], body), origin), origin)
+            await self._calls.serve(self._completion(await self._dialect(route, body, origin)), origin)
 
     async def _reply(self, origin: Origin, answer: Json) -> None:
         """Send what gets no record. A closed attempt is refused even that."""
         await self._attempts.check(origin.claims.attempt_id)
         await origin.responder.finish(dumps(answer))
 
-    async def _completion(self, dialect: Dialect, origin: Origin) -> Job:
-        request = dialect.request
+    async def _dialect(self, route: str, body: bytes, origin: Origin) -> Dialect:
+        """The request, with what it refers to in the attempt's earlier calls."""
+        if route == "/responses" and REFERENCE.encode() in body:
+            body = dumps(with_items(read_json(body), await self._store.calls(origin.claims.attempt_id)))
+        dialect = await _read(_DIALECTS[route], body)
         if isinstance(dialect, Responses) and dialect.previous_id:
             dialect.follow(await self._store.calls(origin.claims.attempt_id))
+        return dialect
+
+    def _completion(self, dialect: Dialect) -> Job:
+        request = dialect.request
         model = self._models.named(request.model)
         return Job(request, model.complete, dialect.whole, dialect if request.stream else None)
 
