@@ -19,6 +19,7 @@ from tests.gateway.harness import HELLO, PARAMETERS, ScriptedEngine, make_mesh, 
 KEY = "sk-the-providers-key"
 USAGE = {"prompt_tokens": 11, "completion_tokens": 3}
 GOOD = {"choices": [{"message": {"content": "Good"}, "finish_reason": "stop"}], "usage": USAGE}
+REASONED = [*HELLO, {"role": "assistant", "content": "Hi", "reasoning_content": "A greeting."}, *HELLO]
 
 
 class Provider:
@@ -129,6 +130,45 @@ async def test_openai_engine_serves_any_name_in_any_dialect_at_the_configs_tempe
     ]
     assert (record.completion_tokens, record.response_bytes, list(record.policies)) == (3, len(streamed.body), [])
     assert completed.json["choices"][0]["logprobs"]["token_logprobs"] == [-1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_thought_signature_goes_back_with_its_call_within_the_attempt(tmp_path, stream):
+    plain = [{"id": name, "type": "function", "function": {"name": "weather", "arguments": "{}"}} for name in "ab"]
+    signed = [plain[0] | {"extra_content": {"google": {"thought_signature": "sealed"}}}, plain[1]]
+    answer = {"choices": [{"delta" if stream else "message": {"tool_calls": signed}, "finish_reason": "tool_calls"}]}
+    uses = [{"type": "tool_use", "id": name, "name": "weather", "input": {}} for name in "ab"]
+    results = [{"type": "tool_result", "tool_use_id": name, "content": "-3"} for name in "ab"]
+    turns = [*HELLO, {"role": "assistant", "content": uses}, {"role": "user", "content": results}]
+    async with forwarding(tmp_path, [answer] if stream else answer, GOOD, GOOD) as (client, provider):
+        await client.request("/v1/messages", {"model": "judge", "messages": HELLO, "stream": stream})
+        await client.request("/v1/messages", {"model": "judge", "messages": turns})
+        await client.request("/v1/messages", {"model": "judge", "messages": turns}, attempt=new_attempt())
+
+    assert [body["messages"][1]["tool_calls"] for _, _, body in provider.requests[1:]] == [signed, plain]
+
+
+def reasoning_sent(provider):
+    return ["reasoning_content" in body["messages"][1] for _, _, body in provider.requests]
+
+
+@pytest.mark.parametrize("status", [400, 422])
+async def test_reasoning_is_left_out_for_a_provider_that_refuses_it(tmp_path, status):
+    refused = refusal(status, message="messages.1.reasoning_content is not a known field")
+    async with forwarding(tmp_path, refused, GOOD, GOOD) as (client, provider):
+        replies = [await client.chat(REASONED, model="judge") for _ in range(2)]
+
+    assert [reply.message["content"] for reply in replies] == ["Good", "Good"]
+    assert reasoning_sent(provider) == [True, False, False]
+
+
+async def test_reasoning_is_kept_for_a_provider_that_asks_for_more_of_it(tmp_path):
+    refusals = [refusal(400, message="A turn lacks reasoning_content") for _ in range(2)]
+    async with forwarding(tmp_path, *refusals, GOOD) as (client, provider):
+        replies = [await client.chat(REASONED, model="judge") for _ in range(2)]
+
+    assert [reply.status for reply in replies] == [400, 200]
+    assert reasoning_sent(provider) == [True, False, True]
 
 
 async def test_rate_limits_and_server_errors_are_tried_again_a_bounded_number_of_times(tmp_path):

@@ -2,13 +2,17 @@
 
 from collections import defaultdict
 from contextlib import aclosing
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import orjson
 from pydantic import BaseModel, Field, ValidationError
 
 from rollmesh.errors import RollmeshError
 from rollmesh_gateway.api_error import ApiError
+from rollmesh_gateway.attempts import Attempt
 from rollmesh_gateway.exchange import Delta, Exchange, Json, Request, ToolCall
+from rollmesh_gateway.hosted.history import History, refuses_reasoning
 from rollmesh_gateway.hosted.provider import Provider
 
 _BYTES_PER_TOKEN = 4
@@ -23,6 +27,7 @@ class _CallPart(BaseModel):
     index: int | None = None
     id: str | None = None
     function: _Function | None = None
+    extra_content: Json | None = None
 
 
 class _Message(BaseModel):
@@ -74,12 +79,23 @@ class _Answer(BaseModel):
     usage: _Usage | None = None
 
 
+@dataclass
+class _Call:
+    """A tool call, put together from its parts."""
+
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    extra: Json | None = None
+
+
 class HostedModel:
     def __init__(self, provider: Provider, name: str, *, policy_max_tokens: int | None = None) -> None:
         """With `policy_max_tokens` it stands in for the policy, whose temperature is not the agent's to choose."""
         self._provider = provider
         self._name = name
         self._policy_max_tokens = policy_max_tokens
+        self._histories: WeakKeyDictionary[Attempt, History] = WeakKeyDictionary()
 
     async def count_tokens(self, request: Request) -> int:
         """An estimate, since chat completions have no way to count."""
@@ -92,40 +108,52 @@ class HostedModel:
 
     async def complete(self, exchange: Exchange) -> None:
         try:
-            await self._forward(exchange)
+            await self._converse(exchange, self._histories.setdefault(exchange.attempt, History()))
         except ApiError as error:
             # The agent could do nothing about this, and every rollout would fail.
             if self._policy_max_tokens and error.status == 400 and "'temperature'" in str(error):
                 raise RollmeshError(f"eval.temperature: the provider refuses it: {error}") from error
             raise
 
-    async def _forward(self, exchange: Exchange) -> None:
+    async def _converse(self, exchange: Exchange, history: History) -> None:
+        messages = history.to_send(exchange.request.messages)
+        try:
+            await self._forward(exchange, messages, history.extras)
+        except ApiError as error:
+            if not refuses_reasoning(error, messages):
+                raise
+            plainer = History(history.extras, with_reasoning=False)
+            await self._forward(exchange, plainer.to_send(exchange.request.messages), history.extras)
+            # Only now is it known that the provider did not ask for more reasoning.
+            history.with_reasoning = False
+
+    async def _forward(self, exchange: Exchange, messages: list[Json], extras: dict[str, Json]) -> None:
         path = "/chat/completions" if exchange.request.prompt is None else "/completions"
-        calls: defaultdict[int, dict[int, ToolCall]] = defaultdict(dict)
+        body = self._body(exchange, messages)
+        calls: defaultdict[int, dict[int, _Call]] = defaultdict(dict)
         if exchange.request.stream:
-            async with aclosing(self._provider.stream(path, self._body(exchange))) as events:
+            async with aclosing(self._provider.stream(path, body)) as events:
                 async for event in events:
                     self._take(event, exchange, calls)
         else:
-            self._take(await self._provider.post(path, self._body(exchange)), exchange, calls)
+            self._take(await self._provider.post(path, body), exchange, calls)
         if not exchange.reply.choices[0].finish_reason:
             raise self._provider.fault("its reply broke off before the end")
         for choice in exchange.reply.choices:
-            choice.tool_calls = [
-                ToolCall(
-                    call.id or f"call_{exchange.reply.id}{choice.index}{number}", call.name, call.arguments or "{}"
-                )
-                for number, call in calls[choice.index].items()
-            ]
+            for number, call in calls[choice.index].items():
+                call_id = call.id or f"call_{exchange.reply.id}{choice.index}{number}"
+                choice.tool_calls.append(ToolCall(call_id, call.name, call.arguments or "{}"))
+                if call.extra:
+                    extras[call_id] = call.extra
             # Some providers ignore `n`. That is no fault of the mesh's, so the other choices are just empty.
             choice.finish_reason = choice.finish_reason or "stop"
             # OpenAI itself says `stop` after a call of a tool that was asked for by name.
             if choice.tool_calls and choice.finish_reason == "stop":
                 choice.finish_reason = "tool_calls"
 
-    def _body(self, exchange: Exchange) -> Json:
+    def _body(self, exchange: Exchange, messages: list[Json]) -> Json:
         request = exchange.request
-        body: Json = _chat_body(request) if request.prompt is None else {"prompt": request.prompt}
+        body: Json = _chat_body(request, messages) if request.prompt is None else {"prompt": request.prompt}
         if request.prompt is not None and request.top_logprobs is not None:
             body["logprobs"] = request.top_logprobs
         body |= request.hosted_options | {"model": self._name}
@@ -147,7 +175,7 @@ class HostedModel:
             place = ".".join(map(str, error.errors()[0]["loc"]))
             raise self._provider.fault(f"its reply is not in OpenAI's form, at {place}") from error
 
-    def _take(self, raw: Json, exchange: Exchange, calls: defaultdict[int, dict[int, ToolCall]]) -> None:
+    def _take(self, raw: Json, exchange: Exchange, calls: defaultdict[int, dict[int, _Call]]) -> None:
         answer, reply = self._read(raw), exchange.reply
         if answer.usage:
             reply.prompt_tokens, reply.completion_tokens = answer.usage.prompt_tokens, answer.usage.completion_tokens
@@ -166,15 +194,17 @@ class HostedModel:
                 reply.choices[part.index].finish_reason = part.finish_reason
 
 
-def _add_to_call(calls: dict[int, ToolCall], piece: _CallPart, *, whole: bool) -> None:
+def _add_to_call(calls: dict[int, _Call], piece: _CallPart, *, whole: bool) -> None:
     number = len(calls) if whole or piece.index is None else piece.index
-    known, function = calls.get(number, ToolCall("", "", "")), piece.function or _Function()
-    arguments = known.arguments + (function.arguments or "")
-    calls[number] = ToolCall(known.id or piece.id or "", known.name or function.name or "", arguments)
+    call, function = calls.setdefault(number, _Call()), piece.function or _Function()
+    call.id = call.id or piece.id or ""
+    call.name = call.name or function.name or ""
+    call.arguments += function.arguments or ""
+    call.extra = call.extra or piece.extra_content
 
 
-def _chat_body(request: Request) -> Json:
-    body: Json = {"messages": request.messages}
+def _chat_body(request: Request, messages: list[Json]) -> Json:
+    body: Json = {"messages": messages}
     if request.tools:
         body["tools"] = request.tools
         if request.required_tool:

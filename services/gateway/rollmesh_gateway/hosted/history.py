@@ -1,0 +1,32 @@
+"""What a provider wants back in an attempt's earlier turns, and what it refuses there."""
+
+from dataclasses import dataclass, field
+
+from rollmesh_gateway.api_error import ApiError
+from rollmesh_gateway.exchange import Json
+
+_REASONING = "reasoning_content"
+
+
+@dataclass
+class History:
+    extras: dict[str, Json] = field(default_factory=dict)
+    """Each tool call's `extra_content`, by the call's ID. Gemini needs it back, and agents' SDKs may not keep it."""
+    with_reasoning: bool = True
+    """Some providers need earlier reasoning, and others refuse it."""
+
+    def to_send(self, messages: list[Json]) -> list[Json]:
+        return [self._message(message) for message in messages]
+
+    def _message(self, message: Json) -> Json:
+        sent = {key: value for key, value in message.items() if self.with_reasoning or key != _REASONING}
+        if calls := sent.get("tool_calls"):
+            sent["tool_calls"] = [self._call(call) for call in calls]
+        return sent
+
+    def _call(self, call: Json) -> Json:
+        return call | {"extra_content": extra} if (extra := self.extras.get(call["id"])) else call
+
+
+def refuses_reasoning(error: ApiError, sent: list[Json]) -> bool:
+    return error.status in (400, 422) and _REASONING in str(error) and any(_REASONING in one for one in sent)
