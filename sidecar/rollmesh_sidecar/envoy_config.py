@@ -23,7 +23,7 @@ _NOT_ALLOWED = "Rollmesh: this host and port are not in runner.kubernetes.allowe
 
 
 def bootstrap(settings: SidecarSettings) -> Json:
-    flush = {"flush_interval_ms": _FLUSH_MILLISECONDS, "min_flush_spans": 256, "max_cache_size": _MOST_REQUESTS}
+    flush = {"flush_interval_ms": _FLUSH_MILLISECONDS, "min_flush_spans": 256}
     listeners = [_listener("agent", settings.port, _http(settings))]
     clusters = [
         _gateway(settings.gateway),
