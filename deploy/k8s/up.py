@@ -27,6 +27,7 @@ from rollmesh_runner.kubernetes.check import check_pods
 
 HERE = Path(__file__).resolve().parent
 _ARGS = "/spec/template/spec/containers/0/args"
+_AS_IN_THE_BASE = ("runner.kind=kubernetes", "run.dir=/runs/main")
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def checked_config(file: Path, settings: Sequence[str], builds_agent: bool) -> Config:
     """Find here what the services would find only after the images are built."""
-    config = load_config(file, ["runner.kind=kubernetes", *(["agent.image=built"] if builds_agent else []), *settings])
+    config = load_config(file, [*_AS_IN_THE_BASE, *(["agent.image=built"] if builds_agent else []), *settings])
     paths = [config.project, *(path for source in config.data.sources().values() for path in source.path)]
     if outside := next((path for path in paths if not path.is_relative_to(file.parent)), None):
         raise UsageError(f"{outside} is outside {file.parent}, the folder that goes into the project's image")
@@ -116,6 +117,12 @@ def security_level(config: Config) -> str:
     return "privileged" if pods.firewall else "baseline" if pods.allow_root else "restricted"
 
 
+def how_to_follow(kubectl: Kubectl, config: Config) -> str:
+    wait = [*kubectl.command, "rollout", "status", "deploy/scheduler"]
+    follow = [*kubectl.command, "exec", "deploy/scheduler", "--", "rollmesh", "status", str(config.run.dir)]
+    return f"\nWait for the scheduler, then follow the run:\n  {shlex.join(wait)}\n  {shlex.join(follow)}"
+
+
 def main(arguments: argparse.Namespace) -> None:
     file = Path(os.path.abspath(arguments.project / FILE_NAME if arguments.project.is_dir() else arguments.project))
     overlay = (HERE / "overlays" / arguments.overlay).resolve()
@@ -146,9 +153,7 @@ def main(arguments: argparse.Namespace) -> None:
     # A Job cannot be changed. Its learner saves a checkpoint as it goes, and the next one starts from there.
     kubectl("delete", "job", "learner", "--ignore-not-found", "--cascade=foreground")
     print(kubectl("apply", "--filename=-", text=text), end="")
-    print(
-        f"\nFollow the run with:\n  {shlex.join(kubectl.command)} exec deploy/scheduler -- rollmesh status /runs/main"
-    )
+    print(how_to_follow(kubectl, config))
 
 
 if __name__ == "__main__":

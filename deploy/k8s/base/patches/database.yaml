@@ -3,6 +3,8 @@ kind: Any
 metadata: {name: any}
 spec:
   template:
+    metadata:
+      annotations: {kubectl.kubernetes.io/default-container: service}
     spec:
       initContainers:
         - name: wait-for-postgres
