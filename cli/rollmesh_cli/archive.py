@@ -11,6 +11,8 @@ from pathlib import Path
 
 from rollmesh.config import load_config
 from rollmesh.credentials import Signer
+from rollmesh.database import check_server
+from rollmesh.errors import UsageError
 from rollmesh.processes import first_of, free_ports, run_service
 from rollmesh.rpc import connect
 from rollmesh.service import SERVICES, Mesh
@@ -34,7 +36,17 @@ async def serve(folder: Path) -> None:
             f"run.dir={json.dumps(str(databases), ensure_ascii=False)}",
         ]
         mesh = Mesh(load_config(folder / "config.yaml", here), Signer(secrets.token_hex(32)))
+        if mesh.config.mesh.database:
+            _check_database(folder, mesh.config.mesh.database)
         await first_of(scheduler.run_archive(mesh), gateway.run_archive(mesh), _announce(mesh))
+
+
+def _check_database(folder: Path, url: str) -> None:
+    """The services would wait for it without end."""
+    try:
+        check_server(url)
+    except UsageError as error:
+        raise UsageError(f"{folder}: this run's rollouts are in PostgreSQL, at {url}. {error}") from None
 
 
 async def _announce(mesh: Mesh) -> None:
