@@ -4,11 +4,11 @@ import contextlib
 import tempfile
 
 from rollmesh import spans
-from rollmesh.processes import free_ports
 from rollmesh.rpc import Peer
 from rollmesh.server import Service, serve
 from rollmesh_sidecar.envoy import running_envoy
 from rollmesh_sidecar.settings import SidecarSettings
+from tests.ports import free_ports
 
 
 class SpanSink:

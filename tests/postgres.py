@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import tempfile
 
-from rollmesh.processes import free_ports
+from tests.ports import free_ports
 
 SEARCH = os.pathsep.join([*os.get_exec_path(), *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)])
 MISSING = None if shutil.which("initdb", path=SEARCH) else "PostgreSQL's server is not installed"

@@ -10,7 +10,7 @@ import aiohttp
 
 from rollmesh.config import load_config
 from rollmesh.credentials import Role, Signer
-from rollmesh.processes import first_of, free_ports
+from rollmesh.processes import first_of
 from rollmesh.rpc import connect
 from rollmesh.service import SERVICES, Mesh
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
@@ -27,6 +27,7 @@ from rollmesh_scheduler import main as scheduler
 from rollmesh_sidecar.envoy import running_envoy
 from rollmesh_sidecar.main import serving
 from rollmesh_sidecar.settings import SidecarSettings
+from tests.ports import free_ports
 
 SECRET = "a secret for simulated runs"
 

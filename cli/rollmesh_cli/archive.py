@@ -13,7 +13,7 @@ from rollmesh.config import load_config
 from rollmesh.credentials import Signer
 from rollmesh.database import check_server
 from rollmesh.errors import UsageError
-from rollmesh.processes import first_of, free_ports, run_service
+from rollmesh.processes import first_of, reserved_ports, run_service
 from rollmesh.rpc import connect
 from rollmesh.service import SERVICES, Mesh
 from rollmesh_gateway import main as gateway
@@ -21,14 +21,14 @@ from rollmesh_scheduler import main as scheduler
 
 
 async def serve(folder: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, reserved_ports(len(SERVICES)) as ports:
         databases = folder
         if not os.access(folder, os.W_OK):
             # Even to read, SQLite writes beside the database.
             databases = Path(scratch)
             for file in (*folder.glob("*.db*"), folder / "run.json"):
                 shutil.copyfile(file, databases / file.name)
-        addresses = (f"mesh.{name}=127.0.0.1:{port}" for name, port in zip(SERVICES, free_ports(3), strict=True))
+        addresses = (f"mesh.{name}=127.0.0.1:{port}" for name, port in zip(SERVICES, ports, strict=True))
         here = [
             *addresses,
             "mesh.listen=127.0.0.1",

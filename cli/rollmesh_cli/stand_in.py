@@ -16,7 +16,7 @@ from rollmesh.config.run import MeshConfig
 from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.datasets.files import files_of
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.processes import ERROR_MARK, describe_exit, free_ports, running
+from rollmesh.processes import ERROR_MARK, describe_exit, reserved_ports, running
 from rollmesh_cli.display import Display
 from rollmesh_runner.remote.joining import Trainer
 
@@ -26,8 +26,11 @@ async def stand_in_trainer(
     config: Config, display: Display
 ) -> AsyncIterator[tuple[Trainer, Callable[[], Awaitable[None]]]]:
     """The trainer, and a way to wait until each task has been run."""
-    address, secret = f"127.0.0.1:{free_ports(1)[0]}", secrets.token_hex(32)
-    with tempfile.TemporaryDirectory(prefix="rollmesh-", ignore_cleanup_errors=True) as scratch:
+    with (
+        tempfile.TemporaryDirectory(prefix="rollmesh-", ignore_cleanup_errors=True) as scratch,
+        reserved_ports(1) as (port,),
+    ):
+        address, secret = f"127.0.0.1:{port}", secrets.token_hex(32)
         file, log = Path(scratch, "rollmesh.yaml"), Path(scratch, "eval.log")
         file.write_text(dump_config(_for_evaluation(config, address, Path(scratch, "run"), display)))
         # The login that a trainer stores for itself is to go with the folder.

@@ -16,7 +16,6 @@ from typing import Any
 import grpc
 
 from rollmesh import logins
-from rollmesh.addresses import choose_addresses
 from rollmesh.config import Config
 from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.endpoints import published
@@ -37,7 +36,9 @@ _SHARING_CORES = {"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1", "TOKEN
 
 
 class Supervisor:
-    def __init__(self, config: Config, claim: Claim, display: Display, training: bool) -> None:
+    def __init__(
+        self, config: Config, claim: Claim, addresses: dict[str, str], display: Display, training: bool
+    ) -> None:
         self._config = config
         self._claim = claim
         self._folder = claim.folder
@@ -46,7 +47,7 @@ class Supervisor:
         self._secret = os.environ.get(SECRET_VARIABLE) or secrets.token_hex(32)
         self._token = Signer(self._secret).issue(Role.ADMIN)
         self._ca = authority(config)
-        self.addresses = choose_addresses(config, claim.folder)
+        self._addresses = addresses
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._restarts: Counter[str] = Counter()
         self._furthest_step = 0
@@ -108,7 +109,7 @@ class Supervisor:
             self._starting |= name == "learner"
 
     async def _run_once(self, name: str, log: Path, scratch: str) -> int:
-        overrides = [f"mesh.{service}={address}" for service, address in self.addresses.items()]
+        overrides = [f"mesh.{service}={address}" for service, address in self._addresses.items()]
         flags = ["--eval"] if name == "learner" and not self._training else []
         command = [
             sys.executable,
@@ -140,7 +141,7 @@ class Supervisor:
                         await first_of(process.wait(), asyncio.sleep(_SECONDS_TO_CLOSE, 0))
 
     async def _follow(self) -> None:
-        async with connect(Peer(self.addresses["learner"], self._ca), self._token) as channel:
+        async with connect(Peer(self._addresses["learner"], self._ca), self._token) as channel:
             learner = learner_pb2_grpc.LearnerServiceStub(channel)
             while True:
                 with contextlib.suppress(grpc.aio.AioRpcError):
@@ -161,13 +162,13 @@ class Supervisor:
     @contextlib.contextmanager
     def _published(self) -> Iterator[None]:
         """Tell this user's other commands where the run is, for as long as it is live."""
-        admin, scheduler = logins.Login(self._token, self._ca), self.addresses["scheduler"]
+        admin, scheduler = logins.Login(self._token, self._ca), self._addresses["scheduler"]
         # Weights in transit are not flushed to disk, so after a crash they cannot be trusted.
         shutil.rmtree(self._folder / "weights", ignore_errors=True)
         with contextlib.suppress(OSError):
             logins.store_login(scheduler, admin)
         try:
-            with published(self._folder, self.addresses, admin):
+            with published(self._folder, self._addresses, admin):
                 yield
         finally:
             with contextlib.suppress(OSError):

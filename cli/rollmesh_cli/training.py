@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from rollmesh.addresses import chosen_addresses
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import describe
@@ -60,9 +61,9 @@ def run_mesh(
     config: Config, folder: RunFolder, splits: dict[str, Tasks], display: Display, training: bool, resume: bool = False
 ) -> tuple[dict[str, Any], int]:
     """The run's summary, if it got as far as to write one, and the exit status that a signal calls for."""
-    with claim(folder, config, resume) as held:
-        supervisor = Supervisor(config, held, display, training)
-        display.preflight(config, splits, supervisor.addresses, training)
+    with claim(folder, config, resume) as held, chosen_addresses(config, held.folder) as addresses:
+        supervisor = Supervisor(config, held, addresses, display, training)
+        display.preflight(config, splits, addresses, training)
         with display.live():
             supervisor.run()
         summary = folder.summary()

@@ -1,13 +1,15 @@
 """Addresses of the form `host:port`, and those that a trainer's services get."""
 
+import contextlib
 import ipaddress
 import json
 import re
+from collections.abc import Iterator
 
 from rollmesh.config import Config
 from rollmesh.config.run import HOST_AND_PORT
 from rollmesh.errors import UsageError
-from rollmesh.processes import free_ports
+from rollmesh.processes import reserved_ports
 from rollmesh.run_folder import RunFolder, write_json
 from rollmesh.service import SERVICES
 
@@ -43,7 +45,8 @@ def check_listening(config: Config) -> None:
             raise UsageError(f"mesh.{name}: to be reached at {host}, the services need mesh.listen=0.0.0.0 too")
 
 
-def choose_addresses(config: Config, folder: RunFolder) -> dict[str, str]:
+@contextlib.contextmanager
+def chosen_addresses(config: Config, folder: RunFolder) -> Iterator[dict[str, str]]:
     """A service with no address of its own is on the scheduler's host, at a free port.
 
     A run that waits for remote runners keeps its ports, so that they find it again after a resume.
@@ -52,10 +55,11 @@ def choose_addresses(config: Config, folder: RunFolder) -> dict[str, str]:
     host = host_of(mesh.scheduler) if mesh.scheduler else "127.0.0.1" if mesh.listen in _EVERYWHERE else mesh.listen
     host = f"[{host}]" if ":" in host else host
     given = {address.rpartition(":")[2] for name in SERVICES if (address := getattr(mesh, name))}
-    spare = [port for port in free_ports(2 * len(SERVICES)) if str(port) not in given]
-    ports = dict(zip(SERVICES, spare, strict=False))
-    if config.runner.kind == "remote":
-        if (folder / _PORTS).exists():
-            ports = json.loads((folder / _PORTS).read_bytes())
-        write_json(folder / _PORTS, ports)
-    return {name: getattr(mesh, name) or f"{host}:{ports[name]}" for name in SERVICES}
+    with reserved_ports(2 * len(SERVICES)) as free:
+        spare = [port for port in free if str(port) not in given]
+        ports = dict(zip(SERVICES, spare, strict=False))
+        if config.runner.kind == "remote":
+            if (folder / _PORTS).exists():
+                ports = json.loads((folder / _PORTS).read_bytes())
+            write_json(folder / _PORTS, ports)
+        yield {name: getattr(mesh, name) or f"{host}:{ports[name]}" for name in SERVICES}

@@ -8,7 +8,7 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import uvloop
@@ -50,9 +50,21 @@ def describe_exit(status: int) -> str:
     return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
 
 
-def free_ports(count: int) -> list[int]:
+@contextlib.contextmanager
+def reserved_ports(count: int) -> Iterator[list[int]]:
+    """Free ports that the kernel hands to nobody else during the block, while their servers start or restart.
+
+    They are bound but not listening, so Linux lets a server that sets SO_REUSEADDR, as ours do, listen on them.
+    """
     with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        ports = [holder.getsockname()[1] for holder in holders]
+        if sys.platform != "linux":
+            stack.close()
+        yield ports
 
 
 async def first_of(*work: Awaitable[T]) -> T:

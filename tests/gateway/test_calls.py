@@ -14,7 +14,6 @@ from rollmesh import limits
 from rollmesh.calls import whole_prompts
 from rollmesh.credentials import Role
 from rollmesh.errors import RollmeshError
-from rollmesh.processes import free_ports
 from rollmesh.rpc import connect, persist
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
@@ -35,6 +34,7 @@ from tests.gateway.harness import (
     until,
 )
 from tests.gateway.vocabularies import byte_level
+from tests.ports import free_ports
 
 END = ByteTokenizer.END
 

@@ -8,11 +8,11 @@ import subprocess
 import pytest
 
 from rollmesh import Client
-from rollmesh.addresses import check_listening, choose_addresses
+from rollmesh.addresses import check_listening, chosen_addresses
 from rollmesh.config import load_config
 from rollmesh.errors import UsageError
-from rollmesh.processes import free_ports
 from rollmesh.run_folder import RunFolder
+from tests.ports import free_ports
 from tests.project import AGENT, ROLLMESH, Project, wait_until
 
 
@@ -117,8 +117,8 @@ def test_local_runs_the_tasks_with_no_trainer_and_leaves_nothing(tmp_path):
 
 def test_services_share_the_schedulers_host_and_must_listen_where_it_is(tmp_path):
     folder, named = Project(tmp_path).folder, "mesh.scheduler=trainer.test:7000"
-    addresses = choose_addresses(load_config(folder, [named, "mesh.learner=[::1]:7002"]), RunFolder(tmp_path))
-    assert (addresses["scheduler"], addresses["learner"]) == ("trainer.test:7000", "[::1]:7002")
-    assert addresses["gateway"].startswith("trainer.test:")
+    with chosen_addresses(load_config(folder, [named, "mesh.learner=[::1]:7002"]), RunFolder(tmp_path)) as addresses:
+        assert (addresses["scheduler"], addresses["learner"]) == ("trainer.test:7000", "[::1]:7002")
+        assert addresses["gateway"].startswith("trainer.test:")
     with pytest.raises(UsageError, match=r"need mesh\.listen=0\.0\.0\.0"):
         check_listening(load_config(folder, [named]))

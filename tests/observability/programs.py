@@ -13,7 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollmesh.processes import free_ports, tethered
+from rollmesh.processes import tethered
+from tests.ports import free_ports
 from tests.project import wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from rollmesh import Client
-from rollmesh.processes import free_ports
 from rollmesh.spans import CALL_SPAN_NAME
 from rollmesh_runner.local.sandbox import _obstacle
+from tests.ports import free_ports
 from tests.project import Project
 
 pytestmark = pytest.mark.skipif(bool(_obstacle()), reason=f"no sandbox: {_obstacle()}")

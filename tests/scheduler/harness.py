@@ -14,7 +14,6 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from rollmesh import spans
 from rollmesh.config import Config
 from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.processes import free_ports
 from rollmesh.rpc import bearer, connect
 from rollmesh.server import Service, serve
 from rollmesh.service import Mesh
@@ -22,6 +21,7 @@ from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_scheduler.main import run
+from tests.ports import free_ports
 
 SIGNER = Signer("a secret for the tests")
 LOST = pb.Result(fault=pb.FAULT_INFRASTRUCTURE, cause="evicted", error="the pod was evicted")

@@ -7,7 +7,7 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.datasets import hide
 from rollmesh.errors import UsageError
-from rollmesh.processes import free_ports
+from rollmesh.processes import reserved_ports
 from rollmesh_runner.environment import EnvTemplates, mesh_variables
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.kubernetes.check import check_pods
@@ -45,9 +45,10 @@ async def _load(config: Config, task: dict[str, Any], env: dict[str, str], count
     if config.agent.command:
         find_program(config.agent.command[0], "agent.command", config)
         return
-    env = mesh_variables(f"http://127.0.0.1:{free_ports(1)[0]}", "none", NO_ATTEMPT, task_file="") | env
-    async with start_spawner(config, warm=False) as spawner:
-        ending = await spawner.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
+    with reserved_ports(1) as (port,):
+        env = mesh_variables(f"http://127.0.0.1:{port}", "none", NO_ATTEMPT, task_file="") | env
+        async with start_spawner(config, warm=False) as spawner:
+            ending = await spawner.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
     if ending.failure.fault and counts.match(ending.failure.error):
         error = ending.failure.error
         hint = _SANDBOX_HINT if sandboxed and _SANDBOX_SIGNS.search(error) else ""

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollmesh.config import Config
 from rollmesh.credentials import environment_without_credentials
-from rollmesh.processes import describe_exit, first_of, free_ports, running
+from rollmesh.processes import describe_exit, first_of, reserved_ports, running
 from rollmesh.rpc import Peer, connect, persist
 from rollmesh.v1 import sidecar_pb2, sidecar_pb2_grpc
 from rollmesh_runner.environment import mesh_variables
@@ -63,11 +63,11 @@ async def local_launcher(
 ) -> AsyncIterator[LocalLauncher]:
     """A sandbox hides the `private` paths from agents, along with the project's data and runs."""
     log.info("sandbox: %s", describe_sandbox(config))
-    with tempfile.TemporaryDirectory(prefix="sidecar-") as folder:
+    with tempfile.TemporaryDirectory(prefix="sidecar-") as folder, reserved_ports(1) as (port,):
         settings = SidecarSettings(
             scheduler=scheduler,
             gateway=gateway,
-            port=free_ports(1)[0],
+            port=port,
             folder=Path(folder),
             token=token,
             envoy=config.runner.envoy,
