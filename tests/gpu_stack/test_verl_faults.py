@@ -1,5 +1,6 @@
 """One worker, clusters, and what happens when things go wrong."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
@@ -23,6 +24,23 @@ with connected(Config.model_validate_json(sys.argv[1])):
     import ray
     print("address", ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
+"""
+# Ray does not name its exporter's thread, which so keeps the program's name. Named threads come and go in pools.
+VISITOR = """
+import contextlib, pathlib, sys
+import ray
+from rollmesh.config import Config
+from rollmesh_learner.backends.verl.cluster import connected
+
+process = pathlib.Path("/proc/self")
+for _ in range(4):
+    with connected(Config.model_validate_json(sys.argv[1])):
+        pass
+    unnamed = 0
+    for thread in (process / "task").iterdir():
+        with contextlib.suppress(OSError):
+            unnamed += (thread / "comm").read_text() == (process / "comm").read_text()
+    print("threads", unnamed)
 """
 
 
@@ -85,3 +103,12 @@ def test_cluster_with_too_few_gpus_is_refused_and_ray_dies_with_its_learner(mode
     assert {"raylet", "gcs_server"} <= {process.name() for process in started}
     learner.kill()
     assert not survivors(started)
+
+
+def test_leaving_a_cluster_leaves_no_thread_that_could_crash_the_exit(model, cluster):
+    config = config_for(model, learner={"device": "cpu", "verl": {"address": cluster[1], "workers": 2}})
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_enable_")}
+    command = [sys.executable, "-c", VISITOR, config.model_dump_json()]
+    lines = subprocess.check_output(command, env=environment, text=True).splitlines()
+    first, _, *later = (int(line.split()[1]) for line in lines if line.startswith("threads"))
+    assert min(later) <= first

@@ -19,6 +19,8 @@ from rollmesh_learner.backends.verl import head
 
 # Ray gives its own parts a fixed time to start, which they can miss on a busy machine.
 _STARTS = 3
+# Ray's exporter of its own metrics is a thread that outlives ray.shutdown(), and can crash the process as it exits.
+_NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_enable_open_telemetry": "0"}
 _LOCAL_VARIABLES = {
     # Despite its name, this keeps Ray on the loopback address on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -37,8 +39,8 @@ def uses_cuda(config: Config) -> bool:
 @contextmanager
 def connected(config: Config) -> Iterator[None]:
     verl = config.learner.verl
-    if not verl.address:
-        os.environ.update({**_LOCAL_VARIABLES, "RAY_AUTH_TOKEN": secrets.token_hex(), **os.environ})
+    local = {} if verl.address else {**_LOCAL_VARIABLES, "RAY_AUTH_TOKEN": secrets.token_hex()}
+    os.environ.update({**_NO_METRICS, **local, **os.environ})
     with needs_extra("verl", "the verl back end"):
         import ray  # it reads those variables as it is imported
 
