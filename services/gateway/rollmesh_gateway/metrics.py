@@ -13,17 +13,18 @@ CALL_SECONDS = Histogram(
 )
 TOKENS = Counter("rollmesh_tokens", "Tokens of finished calls.", ["model", "kind"], registry=REGISTRY)
 
-_PREFIX_CACHE = Counter(
+PREFIX_CACHE = Counter(
     "rollmesh_prefix_cache_tokens",
     "Tokens that the torch engine found in its cache, or had to compute.",
     ["result"],
     registry=REGISTRY,
 )
-CACHE_HITS, CACHE_MISSES = _PREFIX_CACHE.labels("hit"), _PREFIX_CACHE.labels("miss")
 
 # Prometheus sees no increase in a series' first sample, so the ones that matter begin at 0.
 for _outcome in ("finished", "cancelled", "refused", "failed"):
     CALLS.labels("policy", _outcome)
 for _kind in ("prompt", "completion"):
     TOKENS.labels("policy", _kind)
+for _result in ("hit", "miss"):
+    PREFIX_CACHE.labels(_result)
 CALL_SECONDS.labels("policy")

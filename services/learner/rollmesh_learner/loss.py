@@ -1,17 +1,21 @@
 """The loss. It is a sum over sampled tokens, so the losses of micro-batches and of ranks add up to the batch's."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from rollmesh.config.learner import AlgorithmConfig
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.trajectory import Trajectory
 from rollmesh_learner.tree import Targets
+
+if TYPE_CHECKING:
+    from rollmesh.config.learner import AlgorithmConfig
 
 _MAX_LOG_RATIO = 20.0
 _MAX_KL = 10.0

@@ -1,11 +1,15 @@
 """What the learner trains on."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.calls import Tokens
+if TYPE_CHECKING:
+    from rollmesh.calls import Tokens
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,19 @@
 """A batch as a prefix tree, in which each distinct prefix is run once."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.calls import Tokens
 from rollmesh.models.prefixes import shared_length
 from rollmesh_learner.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    from rollmesh.calls import Tokens
 
 Indices = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float32]

@@ -1,13 +1,17 @@
 """Loading the policy, with errors that name the setting at fault."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
 
-from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
+
+if TYPE_CHECKING:
+    from rollmesh.config.model import ModelConfig
 
 
 def choose_device(name: str, setting: str) -> torch.device:

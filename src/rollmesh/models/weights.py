@@ -1,9 +1,11 @@
 """Moving weights between a learner and an engine, and proving that they arrived."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,9 +13,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rollmesh.config.model import ModelConfig
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.models.loading import load_model
+
+if TYPE_CHECKING:
+    from rollmesh.config.model import ModelConfig
 
 _WEIGHTS_FILE = "model.safetensors"
 _ONE_SHARD = 1 << 60

@@ -4,6 +4,7 @@ from rollmesh.config import Config
 from rollmesh.errors import needs_extra
 from rollmesh_gateway.engines.base import Engine
 from rollmesh_gateway.engines.dummy import DummyEngine
+from rollmesh_gateway.metrics import PREFIX_CACHE
 from rollmesh_gateway.text.tokenizer import ByteTokenizer, Tokenizer
 
 
@@ -12,7 +13,7 @@ def create_engine(config: Config) -> Engine:
         with needs_extra("train", "The torch engine"):
             from rollmesh_gateway.engines.torch import TorchEngine
 
-        return TorchEngine(config)
+        return TorchEngine(config, lambda result, tokens: PREFIX_CACHE.labels(result).inc(tokens))
     if config.inference.engine == "vllm":
         with needs_extra("vllm", "The vllm engine"):
             from rollmesh_gateway.engines.vllm import VllmEngine

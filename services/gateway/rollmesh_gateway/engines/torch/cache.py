@@ -1,23 +1,29 @@
 """Which slot of the key-value pool holds which prefix."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
-
-from rollmesh_gateway.metrics import CACHE_HITS, CACHE_MISSES
 
 _ROOT = -1
 _LOGITS_BYTES = 64 << 20
 # Choosing what to evict sorts the whole pool, so one choice frees this share of it.
 _EVICTION_SHARE = 1 / 16
 
+CountTokens = Callable[[str, int], None]
+"""Is told how many tokens were a `hit` or a `miss`."""
+
+
+def uncounted(result: str, tokens: int) -> None:
+    pass
+
 
 class PrefixCache:
     """A token trie with a slot for each node. A path is the list of a sequence's slots, which stay while it is held."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, count: CountTokens) -> None:
+        self._count = count
         self.capacity = capacity
         self._children: dict[tuple[int, int], int] = {}
         self._edges: dict[int, tuple[int, int]] = {}
@@ -37,7 +43,7 @@ class PrefixCache:
                 break
             path.append(slot)
         self._holders[path[start:]] += 1
-        CACHE_HITS.inc(len(path) - start)
+        self._count("hit", len(path) - start)
 
     def has_room(self, count: int) -> bool:
         return count <= len(self._free) or count <= self.capacity - int(np.count_nonzero(self._holders))
@@ -46,7 +52,7 @@ class PrefixCache:
         """Lengthen a path by new tokens, for which there must be room. The caller fills their slots."""
         if len(ids) > len(self._free):
             self._evict(max(len(ids) - len(self._free), int(self.capacity * _EVICTION_SHARE)))
-        CACHE_MISSES.inc(len(ids))
+        self._count("miss", len(ids))
         for token in ids:
             slot, edge = self._free.pop(), (path[-1] if path else _ROOT, token)
             self._children[edge], self._edges[slot] = slot, edge

@@ -1,25 +1,29 @@
 """The event loop's side of the engine. All model work is handed to one thread."""
 
+from __future__ import annotations
+
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rollmesh.config import Config
 from rollmesh.models.allocator import keep_freed_memory
 from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, load_model
 from rollmesh.models.logprobs import score
-from rollmesh.models.support import enable_tree_attention
 from rollmesh.models.weights import fingerprint, read_weights
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling
 from rollmesh_gateway.engines.torch.batcher import Batcher, Failure
-from rollmesh_gateway.engines.torch.grammar import Grammars
+from rollmesh_gateway.engines.torch.cache import CountTokens, uncounted
+from rollmesh_gateway.engines.torch.factory import make_decoder
 from rollmesh_gateway.engines.torch.linear import accelerate_linear_layers
 from rollmesh_gateway.engines.torch.reply import Reply
-from rollmesh_gateway.engines.torch.row_decoder import RowDecoder
-from rollmesh_gateway.engines.torch.tree_decoder import TreeDecoder
+
+if TYPE_CHECKING:
+    from rollmesh.config import Config
+    from rollmesh_gateway.engines.torch.grammar import Grammars
 
 T = TypeVar("T")
 _LONGEST_GAP_SECONDS = 0.1
@@ -30,7 +34,8 @@ class TorchEngine:
     context_length: int
     vocab_size: int
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, count: CountTokens = uncounted) -> None:
+        self._count = count
         self._config = config
         self._thread = ThreadPoolExecutor(1, "model")
         self._arrivals: list[Reply] = []
@@ -84,9 +89,14 @@ class TorchEngine:
         limits = [inference.context_length, inference.cache_tokens, getattr(shape, "max_position_embeddings", None)]
         self.context_length = min(limit for limit in limits if limit)
         self.vocab_size = shape.vocab_size
-        decoder = TreeDecoder if enable_tree_attention(self._model) else RowDecoder
-        self._batcher = Batcher(decoder(self._model, inference.cache_tokens), inference.max_batch_size)
-        self._grammars = Grammars(settings, self.vocab_size)
+        decoder = make_decoder(self._model, inference.cache_tokens, inference.max_batch_size, self._count)
+        self._batcher = Batcher(decoder, inference.max_batch_size)
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        from rollmesh_gateway.engines.torch.grammar import Grammars  # only schemas need llguidance
+
+        return Grammars(self._config.model, self.vocab_size)
 
     def _load(self, folder: Path | None) -> Fingerprint:
         self._batcher.forget()

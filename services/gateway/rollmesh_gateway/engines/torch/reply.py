@@ -1,14 +1,18 @@
 """One reply in progress."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from torch import Tensor
 
 from rollmesh_gateway.engines.base import Chunk, Sampling
 from rollmesh_gateway.engines.torch.distribution import Distribution
-from rollmesh_gateway.engines.torch.grammar import Grammar
+
+if TYPE_CHECKING:
+    from rollmesh_gateway.engines.torch.grammar import Grammar
 
 
 class Reply:

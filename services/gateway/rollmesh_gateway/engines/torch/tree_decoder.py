@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rollmesh.models.attention import Indices
-from rollmesh_gateway.engines.torch.cache import PrefixCache
+from rollmesh_gateway.engines.torch.cache import CountTokens, PrefixCache, uncounted
 from rollmesh_gateway.engines.torch.planning import Run, plan_blocks
 from rollmesh_gateway.engines.torch.reply import Reply
 
@@ -18,9 +18,10 @@ _PREFILL_TOKENS = 512
 
 
 class TreeDecoder:
-    def __init__(self, model: Any, cache_tokens: int) -> None:
+    def __init__(self, model: Any, cache_tokens: int, count: CountTokens = uncounted) -> None:
+        self._count = count
         self._model = model
-        self._cache = PrefixCache(cache_tokens)
+        self._cache = PrefixCache(cache_tokens, count)
         self._paths: dict[Reply, list[int]] = {}
         self._pool: list[tuple[Tensor, Tensor]] = []
         """Each layer's keys and values, as [1, heads, slots, head size]."""
@@ -40,7 +41,7 @@ class TreeDecoder:
         self._cache.release(self._paths.pop(reply, []))
 
     def clear(self) -> None:
-        self._cache = PrefixCache(self._cache.capacity)
+        self._cache = PrefixCache(self._cache.capacity, self._count)
         self._paths.clear()
 
     def _follow(self, reply: Reply) -> list[int]:

@@ -1,18 +1,19 @@
 """A training step, and the state that outlives it."""
 
+from __future__ import annotations
+
 import logging
 import math
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe
 from rollmesh.models.allocator import keep_freed_memory
 from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, dtype_named, load_model, load_tokenizer
@@ -23,6 +24,9 @@ from rollmesh_learner.backends.torch.network import Network
 from rollmesh_learner.loss import Objective, add_up, policy_loss, summarise, with_gradient
 from rollmesh_learner.trajectory import Trajectory
 from rollmesh_learner.tree import PrefixTree, micro_batches, rows
+
+if TYPE_CHECKING:
+    from rollmesh.config import Config
 
 log = logging.getLogger(__name__)
 

@@ -1,23 +1,27 @@
-"""Low-rank adapters, through peft."""
+"""Low-rank adapters, through peft, which is imported only if they are used."""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import peft
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from rollmesh.config.learner import LoraConfig
 from rollmesh.errors import UsageError
+
+if TYPE_CHECKING:
+    from rollmesh.config.learner import LoraConfig
 
 _ADAPTER = "default"
 
 
 def add_adapters(model: Any, lora: LoraConfig, seed: int) -> None:
     """Freeze a model, and give it adapters in float32 that change nothing yet."""
+    import peft
+
     targets = _targets(model, lora.target_modules)
     transposed = isinstance(model.get_submodule(targets[0]), Conv1D)
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, fan_in_fan_out=transposed)
@@ -41,6 +45,8 @@ def _targets(model: Any, wanted: list[str] | None) -> list[str]:
 
 @contextmanager
 def adapters_off(model: Any) -> Iterator[None]:
+    from peft.tuners.lora import LoraLayer
+
     layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
     for layer in layers:
         layer.enable_adapters(False)
