@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from itertools import count, islice, takewhile
+from itertools import chain, count, islice, takewhile
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
@@ -30,8 +30,9 @@ def vllm_gpus(config: Config) -> list[str]:
 def verl_gpus(config: Config) -> list[str]:
     """The GPUs of a local Ray's workers. Empty if they run on the CPU."""
     verl, taken = config.learner.verl, _vllm_indexes(config)
-    left = islice((index for index in count() if index not in taken), verl.workers)
-    return _pick(verl.gpus or list(left), "learner.verl", listed=verl.gpus is not None)
+    shared = dict.fromkeys(taken if config.colocated else ())
+    default = islice(chain(shared, (index for index in count() if index not in taken)), verl.workers)
+    return _pick(verl.gpus or list(default), "learner.verl", listed=verl.gpus is not None)
 
 
 def _vllm_indexes(config: Config) -> list[int]:

@@ -68,6 +68,15 @@ def test_verl_takes_the_visible_gpus_that_vllm_leaves(machine, monkeypatch):
         verl_gpus(project({"tensor_parallel": 2}, {"workers": 3}))
 
 
+def test_colocated_verl_takes_vllms_gpus_whose_servers_can_sleep(machine, tmp_path):
+    machine(4)
+    config = project({"replicas": 2, "gpus": [3, 1], "colocate": True}, {"workers": 3})
+    assert (vllm_gpus(config), verl_gpus(config)) == (["3", "1"], ["3", "1", "0"])
+    assert "--enable-sleep-mode" in Launch(config, ["3"], tmp_path / "socket", tmp_path / "log", "key").command()
+    with pytest.raises(ValidationError, match=r"colocate needs train\.max_staleness: 0"):
+        Config.model_validate({**config.model_dump(), "train": {"max_staleness": 1}})
+
+
 @pytest.mark.parametrize(
     ("gpus", "packages", "config", "message"),
     [

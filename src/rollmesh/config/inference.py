@@ -34,6 +34,8 @@ class VllmConfig(Section):
     """The GPUs to use, counted from 0 among the visible ones. By default, the first ones."""
     gpu_memory_utilization: float = Field(default=0.85, gt=0, le=1)
     """The share of each GPU's memory that a server takes."""
+    colocate: bool = False
+    """Take turns with the learner on the same GPUs: the servers sleep while it trains. Needs `max_staleness` 0."""
     args: list[str] = []
     """More arguments for `vllm serve`, such as `--max-num-seqs=512`."""
     env: dict[str, str] = {}

@@ -49,6 +49,8 @@ class MeshConfig(Section):
     tls: TlsConfig | None = None
     database: str | None = None
     """A PostgreSQL URL, with its password in PGPASSWORD. Each run gets a schema. By default, SQLite files."""
+    stream_weights: bool = True
+    """Stream weights to an engine on the learner's machine. Otherwise, they go through files in the run folder."""
     lease_seconds: PositiveFloat = 30
     """An attempt is given up this long after its runner's last heartbeat. Sealing one may take as long."""
     max_attempts: PositiveInt = 5

@@ -1,9 +1,9 @@
 """The whole of `rollmesh.yaml`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from rollmesh.config.agent import AgentConfig
 from rollmesh.config.data import DataConfig
@@ -47,6 +47,20 @@ class Config(Section):
     @classmethod
     def _one_or_many(cls, grader: Any) -> Any:
         return [] if grader is None else [grader] if isinstance(grader, dict | str) else grader
+
+    @model_validator(mode="after")
+    def _turns_do_not_overlap(self) -> Self:
+        if self.colocated and self.train.max_staleness:
+            raise ValueError(
+                "inference.vllm.colocate needs train.max_staleness: 0, since nothing is sampled while the learner has "
+                "the GPUs. Set that, or give vLLM GPUs of its own"
+            )
+        return self
+
+    @property
+    def colocated(self) -> bool:
+        """Whether vLLM and the learner take turns on the same GPUs."""
+        return self.inference.engine == "vllm" and self.inference.vllm.colocate
 
     @property
     def key_variables(self) -> set[str]:

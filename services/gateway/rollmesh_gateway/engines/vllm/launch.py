@@ -78,6 +78,8 @@ class Launch:
             *([f"--max-model-len={inference.context_length}"] if inference.context_length else []),
             *(["--trust-remote-code"] if model.trust_remote_code else []),
             *([f"--gpu-memory-utilization={vllm.gpu_memory_utilization}"] if self.gpus else _CPU_ARGUMENTS),
+            # The CPU's worker refuses this flag, and goes through sleep and wake without freeing anything.
+            *(["--enable-sleep-mode"] if vllm.colocate and self.gpus else []),
             *vllm.args,
         ]
 
