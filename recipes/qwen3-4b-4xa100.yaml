@@ -1,4 +1,5 @@
-# Qwen3-4B on four 80 GB A100s: two sample while two learn. docs/gpus.md has the memory budget.
+# Qwen3-4B on four 80 GB A100s: all four sample, then all four learn. docs/gpus.md has the memory budget.
+# For conversations of 64k tokens, add inference.context_length=65536.
 project: ../examples/calc_x
 model: {name: Qwen/Qwen3-4B-Instruct-2507}
 agent: {entry: agent:run, python: .venv/bin/python}
@@ -7,15 +8,15 @@ data:
   train: ../examples/calc_x/data/train.parquet
   val: ../examples/calc_x/data/test.parquet
   hidden: [result]
-train: {epochs: 2, tasks_per_step: 32, group_size: 8, learning_rate: 1.0e-6, max_staleness: 2}
+train: {epochs: 2, tasks_per_step: 32, group_size: 8, learning_rate: 1.0e-6}
 eval: {every: 32}
 inference:
   engine: vllm
   context_length: 8192
-  vllm: {replicas: 2, gpus: [0, 1]}
+  vllm: {replicas: 4, colocate: true}
 learner:
   backend: verl
   micro_batch_tokens: 16384
-  verl: {workers: 2, gpus: [2, 3]}
-runner: {concurrency: 128}
+  verl: {workers: 4}
+runner: {concurrency: 256}
 run: {dir: ../runs/qwen3-4b-4xa100}

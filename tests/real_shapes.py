@@ -24,7 +24,6 @@ _SHAPES = {
     "Qwen/Qwen3-8B": {**_QWEN3, "hidden_size": 4096, "intermediate_size": 12288, "max_position_embeddings": 40960},
 }
 SMALL, MEDIUM, LARGE = _SHAPES
-A100_MEBIBYTES = 81920
 
 
 def real_config(name):

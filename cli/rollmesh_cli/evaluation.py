@@ -43,7 +43,7 @@ def evaluate(config: Config, as_json: bool, log: Path | None = None) -> int:
     name = f"{config.run.dir.name}-eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": config.run.dir.parent / name})})
     display = Display(sys.stderr if as_json else sys.stdout)
-    folder, splits = check_folder(config), preflight(config, training=False)
+    folder, splits = check_folder(config), preflight(config, training=False, warn=display.warn)
     if log:
         make_log_folder(log)
     if config.eval.samples > 1 and not config.eval.temperature:

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from rollmesh.addresses import check_listening
@@ -14,7 +15,7 @@ from rollmesh_cli.monitoring_check import check_monitoring
 from rollmesh_runner.check import check_agent, check_graders
 
 
-def preflight(config: Config, training: bool) -> dict[str, Tasks]:
+def preflight(config: Config, training: bool, warn: Callable[[str], None] = print) -> dict[str, Tasks]:
     """Returns the sets of tasks. Raises UsageError at the first problem."""
     check_settings(config, training)
     splits = open_splits(config, train=training)
@@ -23,7 +24,7 @@ def preflight(config: Config, training: bool) -> dict[str, Tasks]:
 
         check_server(config.mesh.database)
     check_monitoring(config)
-    check_gpu_stack(config, training=training)
+    check_gpu_stack(config, training=training, warn=warn)
     if config.runner.kind != "remote":
         asyncio.run(_check_code(config, splits))
     return splits

@@ -22,7 +22,7 @@ def train(config: Config, resume: bool, overwrite: bool) -> int:
     """Returns the exit status."""
     started, display = time.monotonic(), Display(sys.stdout)
     folder = check_folder(config, resume, overwrite)
-    splits = preflight(config, training=True)
+    splits = preflight(config, training=True, warn=display.warn)
     if resume and folder.is_run():
         hold_to_first_start(folder, config, splits["train"])
     elif resume:
