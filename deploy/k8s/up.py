@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
 from images import Images
 
 from rollmesh.config import Config, load_config
@@ -27,7 +28,6 @@ from rollmesh_runner.kubernetes.check import check_pods
 
 HERE = Path(__file__).resolve().parent
 _ARGS = "/spec/template/spec/containers/0/args"
-_AS_IN_THE_BASE = ("runner.kind=kubernetes", "run.dir=/runs/main")
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,22 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def kustomized(folder: Path) -> str:
+    return subprocess.run(["kubectl", "kustomize", folder], stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def workloads(overlay: Path) -> dict[str, list[str]]:
+    """The services that the overlay gives a pod of their own, each with the settings that it passes."""
+    found = {}
+    for manifest in yaml.safe_load_all(kustomized(overlay)):
+        if service := manifest["metadata"].get("labels", {}).get("rollmesh.io/service"):
+            found[service] = manifest["spec"]["template"]["spec"]["containers"][0]["args"][2:]
+    return found
+
+
 def checked_config(file: Path, settings: Sequence[str], builds_agent: bool) -> Config:
     """Find here what the services would find only after the images are built."""
-    config = load_config(file, [*_AS_IN_THE_BASE, *(["agent.image=built"] if builds_agent else []), *settings])
+    config = load_config(file, [*(["agent.image=built"] if builds_agent else []), *settings])
     paths = [config.project, *(path for source in config.data.sources().values() for path in source.path)]
     if outside := next((path for path in paths if not path.is_relative_to(file.parent)), None):
         raise UsageError(f"{outside} is outside {file.parent}, the folder that goes into the project's image")
@@ -101,7 +114,7 @@ def manifests(overlay: Path, file: Path, config: Config, settings: Sequence[str]
             "patches": [{"target": {"labelSelector": "rollmesh.io/service"}, "patch": json.dumps(changes)}],
         }
         (folder / "kustomization.yaml").write_text(json.dumps(kustomization))
-        return subprocess.run(["kubectl", "kustomize", folder], stdout=subprocess.PIPE, text=True, check=True).stdout
+        return kustomized(folder)
 
 
 def _replacement(name: str, image: str) -> dict[str, str]:
@@ -131,7 +144,8 @@ def main(arguments: argparse.Namespace) -> None:
         raise UsageError(f"--overlay: {arguments.overlay} is not cpu, a100x4 or a folder")
     agent = file.parent / "agent"
     builds_agent = (agent / "Dockerfile").exists() and not load_config(file, arguments.settings).agent.image
-    config = checked_config(file, arguments.settings, builds_agent)
+    pods = workloads(overlay)
+    config = checked_config(file, [*pods.get("learner", []), *arguments.settings], builds_agent)
     kubectl = Kubectl(arguments.namespace, arguments.context)
     replaced = {"postgres": arguments.postgres_image} if arguments.postgres_image else {}
     if arguments.dry_run:
@@ -152,6 +166,8 @@ def main(arguments: argparse.Namespace) -> None:
     kubectl.create_once("Secret", "rollmesh", {"app.kubernetes.io/part-of": "rollmesh"}, stringData=values)
     # A Job cannot be changed. Its learner saves a checkpoint as it goes, and the next one starts from there.
     kubectl("delete", "job", "learner", "--ignore-not-found", "--cascade=foreground")
+    if "gateway" not in pods:  # An earlier overlay's gateway would keep its GPUs.
+        kubectl("delete", "deployment", "gateway", "--ignore-not-found", "--cascade=foreground")
     print(kubectl("apply", "--filename=-", text=text), end="")
     print(how_to_follow(kubectl, config))
 

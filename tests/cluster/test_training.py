@@ -76,10 +76,9 @@ def logs(namespace):
     return namespace.kubectl("logs", "--selector=app.kubernetes.io/part-of=rollmesh", "--prefix", "--ignore-errors")
 
 
-@pytest.fixture(scope="module")
-def mesh(tmp_path_factory):
+@contextlib.contextmanager
+def trained(folder, *arguments):
     """The namespace of a mesh whose learner has finished."""
-    folder = tmp_path_factory.mktemp("mesh")
     project = make_project(folder / "project")
     options = ["--build", cluster.BUILD, "--publish", cluster.PUBLISH, "--registry", cluster.REGISTRY]
     if base := cluster.services_base():
@@ -88,8 +87,14 @@ def mesh(tmp_path_factory):
         stand_in = cluster.stand_in_image()
         options += ["--postgres-image", stand_in, f"runner.kubernetes.envoy_image={stand_in}"]
     with cluster.new_namespace() as namespace, volumes(namespace, folder):
-        up(namespace, project, *SETTINGS, *options)
+        up(namespace, project, *SETTINGS, *arguments, *options)
         namespace.wait_until(lambda: learner_has_ended(namespace), "the training", timeout=1800)
+        yield namespace
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    with trained(tmp_path_factory.mktemp("mesh")) as namespace:
         yield namespace
 
 
@@ -119,6 +124,18 @@ def release(mesh, pod):
     # The agent may end, and take this command with it, before the command has returned.
     with contextlib.suppress(AssertionError):
         mesh.kubectl("exec", pod, "--container=agent", "--", "touch", "/tmp/go")
+
+
+def test_gateway_and_learner_train_in_one_pod_and_the_run_is_read_after_it_has_ended(tmp_path):
+    with trained(tmp_path, "train.steps=1", f"--overlay={HERE / 'one-pod'}") as mesh:
+        assert mesh.kubectl("get", "deployments", "--output=name").split() == ["deployment.apps/scheduler"]
+        (line,) = map(json.loads, in_scheduler(mesh, "cat", "/runs/main/metrics.jsonl").splitlines())
+        assert line["updated"]
+        # Streamed weights leave no folder.
+        assert in_scheduler(mesh, "find", "/runs/main", "-path", "/runs/main/weights/*") == ""
+        first = json.loads(in_scheduler(mesh, "rollmesh", "rollouts", "list", "/runs/main", "--json"))[0]
+        shown = json.loads(in_scheduler(mesh, "rollmesh", "rollouts", "show", "/runs/main", first["id"], "--json"))
+        assert shown["history"][0]["calls"]
 
 
 def test_example_trains_for_two_updates_with_every_rollout_in_a_pod(mesh):

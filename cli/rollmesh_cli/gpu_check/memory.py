@@ -8,11 +8,11 @@ from typing import Self
 
 import transformers
 
+from rollmesh.cards import Card, card_named
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
 from rollmesh.models import budget
 from rollmesh.models.budget import GB, Budget, Shape
-from rollmesh_cli.gpu_check.cards import Card, card_named
 
 _CLOSE = 0.95
 _IN_USE = GB

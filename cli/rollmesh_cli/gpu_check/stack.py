@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from rollmesh.cards import Card, read_cards
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.gpus import verl_gpus, visible_gpus, vllm_gpus
-from rollmesh_cli.gpu_check.cards import Card, read_cards
 from rollmesh_cli.gpu_check.software import Software, require
 
 # Rollmesh builds on parts of both that change between minor versions. The extras pin the first of each.

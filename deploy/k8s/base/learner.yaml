@@ -39,5 +39,5 @@ apiVersion: v1
 kind: Service
 metadata: {name: learner}
 spec:
-  selector: {app.kubernetes.io/component: learner}
+  selector: {batch.kubernetes.io/job-name: learner}
   ports: [{name: grpc, port: 7102}]

@@ -42,12 +42,12 @@ kind: NetworkPolicy
 metadata: {name: to-learner}
 spec:
   podSelector:
-    matchLabels: {app.kubernetes.io/component: learner}
+    matchLabels: {batch.kubernetes.io/job-name: learner}
   ingress:
     - from:
         - podSelector:
             matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [scheduler, learner]}]
-      ports: [{port: grpc}]
+      ports: [{port: 7102}]
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

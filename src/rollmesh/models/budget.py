@@ -73,8 +73,11 @@ class Shape:
         text = config.get_text_config()
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(text, trust_remote_code=trust_remote_code)
-        blocks = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-        blocks = blocks or list(max((m for m in model.modules() if isinstance(m, torch.nn.ModuleList)), key=_count))
+        modules: list[Any] = list(model.modules())
+        blocks: list[Any] = [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
+        if not blocks:
+            lists = [module for module in modules if isinstance(module, torch.nn.ModuleList)]
+            blocks += sorted(lists, key=_count)[-1]
         layers = zip(blocks, _key_widths(blocks, text), _windows(text, len(blocks)), strict=True)
         return cls(
             parameters=_count(model),

@@ -23,7 +23,7 @@ metadata: {name: learner-metrics}
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
-  selector: {app.kubernetes.io/part-of: rollmesh, app.kubernetes.io/component: learner}
+  selector: {app.kubernetes.io/part-of: rollmesh, batch.kubernetes.io/job-name: learner}
   ports: [{name: metrics, port: 7112}]
 ---
 apiVersion: v1

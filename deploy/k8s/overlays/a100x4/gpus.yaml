@@ -1,15 +1,12 @@
-kind: Any
-metadata: {name: any}
+apiVersion: batch/v1
+kind: Job
+metadata: {name: learner}
 spec:
   template:
     spec:
       containers:
         - name: service
           resources:
-            requests: {cpu: "8", memory: 96Gi}
-            limits: {memory: 192Gi, nvidia.com/gpu: 2}
-          volumeMounts:
-            - {name: shared-memory, mountPath: /dev/shm}
-      volumes:
-        # NCCL and Ray need more than a container's 64 MB.
-        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 64Gi}}
+            # While vLLM samples, the learner's weights and optimiser wait in the host's memory.
+            requests: {cpu: "16", memory: 192Gi}
+            limits: {memory: 384Gi, nvidia.com/gpu: 4}

@@ -1,14 +1,15 @@
-# A node with four 80 GB A100s: vLLM samples on two while verl learns on the other two. Agents may run on any node.
+# A node with four 80 GB A100s: in one pod, vLLM samples on all four, and then verl learns on them.
+# Agents may run on any node.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
+components: [../../components/one-pod]
 patches:
   - path: settings.yaml
     target: {labelSelector: rollmesh.io/service}
   - path: node.yaml
-    target: {labelSelector: "rollmesh.io/service in (scheduler, gateway, learner)"}
+    target: {labelSelector: "rollmesh.io/service in (scheduler, learner)"}
   - path: gpus.yaml
-    target: {labelSelector: "rollmesh.io/service in (gateway, learner)"}
   - target: {kind: PersistentVolumeClaim, name: runs}
     patch: "- {op: replace, path: /spec/resources/requests/storage, value: 500Gi}"
   - target: {kind: PersistentVolumeClaim, name: postgres}

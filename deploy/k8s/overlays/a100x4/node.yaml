@@ -1,4 +1,4 @@
-# The scheduler needs no GPU, but the other two follow it to its node. NVIDIA's GPU Operator sets this label.
+# The scheduler needs no GPU, but the learner follows it to its node. NVIDIA's GPU Operator sets this label.
 kind: Any
 metadata: {name: any}
 spec:
