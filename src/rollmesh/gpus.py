@@ -1,12 +1,18 @@
-"""Which of this machine's GPUs go to vLLM and which to verl, worked out without loading CUDA."""
+"""Which of this machine's GPUs go to vLLM and which to verl, and when, worked out without loading CUDA."""
 
+import fcntl
 import os
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain, count, islice, takewhile
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
+from rollmesh.run_folder import RunFolder
+
+_TURN = "gpus"
 
 
 def visible_gpus() -> list[str]:
@@ -33,6 +39,18 @@ def verl_gpus(config: Config) -> list[str]:
     shared = dict.fromkeys(taken if config.colocated else ())
     default = islice(chain(shared, (index for index in count() if index not in taken)), verl.workers)
     return _pick(verl.gpus or list(default), "learner.verl", listed=verl.gpus is not None)
+
+
+@contextmanager
+def learners_turn(config: Config) -> Iterator[None]:
+    """Show a gateway that starts meanwhile that the GPUs are taken. The lock goes with the process."""
+    with open(config.run.dir / f"{_TURN}.lock", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def is_learners_turn(config: Config) -> bool:
+    return config.colocated and RunFolder(config.run.dir).in_use(_TURN)
 
 
 def _vllm_indexes(config: Config) -> list[int]:

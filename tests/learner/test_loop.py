@@ -129,16 +129,19 @@ async def test_reward_that_is_always_zero_gives_no_update_then_a_diagnosis_and_a
     assert (project.summary()["steps"], project.summary()["complete"]) == (3, False)
 
 
-async def test_weight_update_that_silently_does_nothing_stops_the_run_within_one_step(project, tiny_model):
+@pytest.mark.parametrize(("stream", "version"), [(True, 0), (False, 1)])
+async def test_weight_update_that_silently_does_nothing_stops_the_run_within_one_step(
+    project, tiny_model, stream, version
+):
     from rollmesh_gateway.engines.torch import TorchEngine
 
     class Forgetful(TorchEngine):
-        async def load(self, folder):
+        async def load(self, source):
             return await super().load(None)
 
     real = [f"model.name={tiny_model}", "inference.engine=torch", "learner.backend=torch", "train.learning_rate=1e-6"]
-    mesh = mesh_of(project, *real)
-    with pytest.raises(RollmeshError, match="update to version 1 did not take effect"):
+    mesh = mesh_of(project, *real, f"mesh.stream_weights={stream}")
+    with pytest.raises(RollmeshError, match=f"update to version {version} did not take effect"):
         await train(mesh, engine=Forgetful(mesh.config))
     assert not project.metrics()
 

@@ -13,4 +13,4 @@ class ArchiveServicer(RecordsServicer):
     async def _refuse(self, request: Any, context: Context) -> NoReturn:
         raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "the run has ended, and only its records can be read")
 
-    ServeHttp = Generate = CloseAttempt = GetHeldTime = UpdateWeights = DeleteCalls = _refuse
+    ServeHttp = Generate = CloseAttempt = GetHeldTime = GetEngineUsage = UpdateWeights = Sleep = DeleteCalls = _refuse

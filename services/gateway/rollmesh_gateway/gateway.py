@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from rollmesh.config import Config
 from rollmesh.config.model import HostedConfig
+from rollmesh.devices import engine_devices
 from rollmesh.errors import RollmeshError
 from rollmesh.server import serve
 from rollmesh.service import Mesh
@@ -101,6 +102,6 @@ async def _policy_on_engine(
         await engine.start()
         weights = Weights(engine, store)
         await weights.restore()
-        yield PolicyModel(engine, weights, chat, config.inference.max_tokens)
+        yield PolicyModel(engine, weights, chat, config.inference.max_tokens, engine_devices(config))
     finally:
         await engine.close()

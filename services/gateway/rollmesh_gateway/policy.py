@@ -10,7 +10,7 @@ import numpy as np
 from rollmesh.calls import Tokens
 from rollmesh.errors import RollmeshError
 from rollmesh_gateway.api_error import ApiError, ContextLengthError, MeshFaultError
-from rollmesh_gateway.attempts import derive_seed
+from rollmesh_gateway.attempts import Stopwatch, derive_seed
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling
 from rollmesh_gateway.exchange import LARGE_REQUEST_BYTES, Choice, Exchange, Request
 from rollmesh_gateway.interruption import InterruptError
@@ -22,8 +22,10 @@ from rollmesh_gateway.weights import Weights
 
 
 class PolicyModel:
-    def __init__(self, engine: Engine, weights: Weights, chat: ChatFormat, max_tokens: int) -> None:
+    def __init__(self, engine: Engine, weights: Weights, chat: ChatFormat, max_tokens: int, devices: list[str]) -> None:
         self.weights = weights
+        self.devices = devices
+        self.sampling = Stopwatch()
         self._engine = engine
         self._chat = chat
         self._max_tokens = max_tokens
@@ -105,14 +107,15 @@ class PolicyModel:
             # A grammar cannot start in the middle of its text, so an update waits for such a reply.
             self.weights.updating.block() if sampling.json_schema is None else nullcontext(),
         ):
-            async for chunk in chunks:
-                _check(chunk, first=not choice.ids)
-                if chunk.ids and policy not in choice.policies:
-                    choice.policies.append(policy)
-                room -= len(chunk.ids)
-                transcriber.add(chunk if chunk.finish or room > 0 else replace(chunk, finish="length"))
-                if choice.finish_reason:
-                    return
+            with self.sampling:
+                async for chunk in chunks:
+                    _check(chunk, first=not choice.ids)
+                    if chunk.ids and policy not in choice.policies:
+                        choice.policies.append(policy)
+                    room -= len(chunk.ids)
+                    transcriber.add(chunk if chunk.finish or room > 0 else replace(chunk, finish="length"))
+                    if choice.finish_reason:
+                        return
         raise EngineError("its reply broke off before the end")
 
 

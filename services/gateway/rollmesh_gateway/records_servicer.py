@@ -20,7 +20,9 @@ _ACCESS: dict[str, Collection[Role] | None] = {
     "ListCalls": _READERS,
     "CloseAttempt": _ADMIN,
     "GetHeldTime": _READERS,
+    "GetEngineUsage": _ADMIN,
     "UpdateWeights": _ADMIN,
+    "Sleep": _ADMIN,
     "DeleteCalls": _ADMIN,
 }
 

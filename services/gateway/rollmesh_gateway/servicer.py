@@ -14,6 +14,7 @@ from rollmesh_gateway.api import Api
 from rollmesh_gateway.api_error import ApiError, MeshFaultError
 from rollmesh_gateway.attempts import Attempt, Attempts
 from rollmesh_gateway.exchange import Exchange, Model, Reply, Request
+from rollmesh_gateway.policy import PolicyModel
 from rollmesh_gateway.records_servicer import RecordsServicer, check_own
 from rollmesh_gateway.responder import Responder
 from rollmesh_gateway.store import TokenStore
@@ -77,12 +78,22 @@ class GatewayServicer(RecordsServicer):
         check_own(context, [request.attempt_id])
         return pb.GetHeldTimeResponse(seconds=self._attempts.held_seconds(request.attempt_id))
 
+    async def GetEngineUsage(self, request: "pb.GetEngineUsageRequest", context: Context) -> "pb.GetEngineUsageResponse":
+        if not isinstance(self._policy, PolicyModel):
+            return pb.GetEngineUsageResponse()
+        return pb.GetEngineUsageResponse(sampling_seconds=self._policy.sampling.seconds, devices=self._policy.devices)
+
     async def UpdateWeights(self, request: pb.UpdateWeightsRequest, context: Context) -> pb.UpdateWeightsResponse:
         if self._weights:
             return await self._weights.update(request)
-        if request.folder:
+        if request.folder or request.stream:
             raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "the openai engine cannot load weights")
         return pb.UpdateWeightsResponse()
+
+    async def Sleep(self, request: pb.SleepRequest, context: Context) -> pb.SleepResponse:
+        if self._weights:
+            await self._weights.sleep()
+        return pb.SleepResponse()
 
     async def DeleteCalls(self, request: pb.DeleteCallsRequest, context: Context) -> pb.DeleteCallsResponse:
         await self._store.delete(list(request.attempt_ids))

@@ -45,6 +45,7 @@ class ServedWeights:
     policy_id: str
     version: int
     folder: str
+    """A path, or `unix:` and that of a stream's socket. Empty for `model.name`."""
     fingerprint: str
 
 

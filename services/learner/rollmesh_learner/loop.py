@@ -29,11 +29,11 @@ async def train(run: Run, feed: Feed, policy: Policy) -> None:
         update = Update(updated=False)
         if _has_signal(batch):
             with run.progress.phase("training"):
-                update = await run.backend.train(batch)
+                async with policy.changing():
+                    update = await run.backend.train(batch)
             policy.check_gap(update.logprob_gap)
-        if update.updated:
             with run.progress.phase("publishing"):
-                await policy.advance()
+                await (policy.advance() if update.updated else policy.publish())
         run.state.step = step
         scores = Scores.of(rollout for group in collected.groups for rollout in group.rollouts)
         timing = {"seconds": time.monotonic() - started, "epoch": feed.epochs_done}

@@ -39,7 +39,8 @@ from rollmesh_learner.run import Run, StopRequestedError
 from rollmesh_learner.servicer import service
 from rollmesh_learner.stalls import report_stalls
 from rollmesh_learner.state import RunState
-from rollmesh_learner.transport import SharedFolder
+from rollmesh_learner.transport import open_transports
+from rollmesh_learner.turns import having_the_gpus
 
 
 async def run(mesh: Mesh, training: bool = True, backend: Callable[[], Backend] | None = None) -> None:
@@ -99,14 +100,16 @@ async def _learn(
         progress.seconds |= state.seconds
         progress.set(step=state.step, policy_version=state.policy_version)
         with progress.phase("starting"):
-            backend = await ThreadedBackend.start(make)
-            stack.push_async_callback(backend.close)
-            if saved:
-                await backend.load(checkpoints.path(state.step))
+            async with having_the_gpus(config, rollouts.gateway) if training else contextlib.nullcontext():
+                backend = await ThreadedBackend.start(make)
+                stack.push_async_callback(backend.close)
+                if saved:
+                    await backend.load(checkpoints.path(state.step))
             journal = stack.enter_context(contextlib.closing(Journal(folder, state.step)))
             for line in journal.validations:
                 progress.validated(line)
-            policy = Policy(rollouts.gateway, backend, SharedFolder(folder / "weights"), state)
+            transports = stack.enter_context(open_transports(folder.path, backend, config.mesh.stream_weights))
+            policy = Policy(config, rollouts.gateway, backend, transports, state)
             await rollouts.rewind(state.step)
             await policy.publish()
         monitors = await stack.enter_async_context(open_monitors(config, rollouts, progress))

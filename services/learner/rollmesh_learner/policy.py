@@ -1,13 +1,16 @@
 """Gets the learner's weights to the gateway, and has the gateway prove that it serves them."""
 
 import asyncio
+import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from statistics import fmean
 
 import grpc
 
+from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
 from rollmesh.rpc import persist
 from rollmesh.v1 import gateway_pb2 as pb
@@ -15,6 +18,9 @@ from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.state import RunState
 from rollmesh_learner.transport import Transport
+from rollmesh_learner.turns import having_the_gpus
+
+log = logging.getLogger(__name__)
 
 # Mean absolute differences of logprobs. Rounding alone gives about 1e-5 in float32, and 0.02 to 0.06 in bfloat16.
 _FLOAT32_TOLERANCE = 1e-3
@@ -28,10 +34,19 @@ _LINEAGE_KEPT = 1000
 
 
 class Policy:
-    def __init__(self, gateway: GatewayServiceStub, backend: ThreadedBackend, transport: Transport, state: RunState):
+    def __init__(
+        self,
+        config: Config,
+        gateway: GatewayServiceStub,
+        backend: ThreadedBackend,
+        transports: Sequence[Transport],
+        state: RunState,
+    ) -> None:
+        """The first of the transports that the gateway accepts is used for the rest of the run."""
+        self._config = config
         self._gateway = gateway
         self._backend = backend
-        self._transport = transport
+        self._transports = list(transports)
         self._state = state
         self._served: pb.UpdateWeightsRequest | None = None
         self._one_request = asyncio.Lock()
@@ -40,7 +55,19 @@ class Policy:
         """For ever, repeat the last update. It costs nothing, unless a restarted gateway is left with no weights."""
         while True:
             await asyncio.sleep(seconds)
-            await self._update(None)
+            # One at a time, so that a repeat never undoes a newer update, nor wakes an engine that must sleep.
+            async with self._one_request:
+                if self._served:
+                    await self._update(self._served)
+
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """The back end may train in this block, and has the GPUs. `advance` or `publish` must follow."""
+        async with self._one_request:
+            self._served = None
+        async with having_the_gpus(self._config, self._gateway):
+            self._transports[0].withdraw()
+            yield
 
     async def advance(self) -> None:
         """Name the weights that the back end has just made, and serve them."""
@@ -49,28 +76,15 @@ class Policy:
         await self.publish()
 
     async def publish(self) -> None:
-        state = self._state
-        request = pb.UpdateWeightsRequest(policy=pb.Policy(version=state.policy_version, id=state.lineage[-1]))
-        if self._backend.dtype:
-            request.probe_ids.extend(token % self._backend.vocab_size for token in PROBE)
-        fingerprint = None
-        if self._served:
-            # Not sooner: the new weights then get the memory that the old ones free, and fresh pages cost far more.
-            await self._transport.keep_only(self._served.folder)
-        if state.policy_version:
-            request.folder, fingerprint = await self._transport.send(self._backend, request.policy, state.engine_dtype)
-        served = await self._update(request)
-        exported_as, state.engine_dtype = state.engine_dtype, served.dtype
-        if fingerprint is not None and exported_as != served.dtype:
-            await self.publish()
-            return
-        if fingerprint not in (None, served.fingerprint):
-            raise RollmeshError(
-                f"the weight update to version {state.policy_version} did not take effect: the engine holds weights "
-                f"with fingerprint {served.fingerprint:016x}, and the learner's have {fingerprint:016x}"
-            )
-        if request.probe_ids:
-            self._check_probe(served.probe_logprobs, await self._backend.score(request.probe_ids))
+        probe = [token % self._backend.vocab_size for token in PROBE] if self._backend.dtype else []
+        # Before the update, which gives the GPUs back to a colocated engine.
+        own_logprobs = await self._backend.score(probe) if probe else []
+        async with self._one_request:
+            self._served, served = await self._deliver(probe)
+        if self._served.stream or self._served.folder:
+            self._check_fingerprint(served.fingerprint, self._transports[0].fingerprint(served.dtype))
+        if probe:
+            self._check_probe(served.probe_logprobs, own_logprobs)
 
     def check_gap(self, gap: float | None) -> None:
         """Compare the sampler's logprobs with the learner's, on the tokens that the current weights sampled."""
@@ -94,13 +108,40 @@ class Policy:
                 f"their logprobs differ by {gap:.3g} on average, where {tolerance:g} is the limit"
             )
 
-    async def _update(self, request: pb.UpdateWeightsRequest | None) -> pb.UpdateWeightsResponse:
-        """None repeats the last request. They go one at a time, so that a repeat never undoes a newer update."""
-        async with self._one_request:
-            self._served = request = request or self._served
-            assert request, "nothing has been published yet"
+    def _check_fingerprint(self, served: int, own: int | None) -> None:
+        if served != own:
+            learners = "it never asked for the learner's" if own is None else f"the learner's have {own:016x}"
+            raise RollmeshError(
+                f"the weight update to version {self._state.policy_version} did not take effect: the engine holds "
+                f"weights with fingerprint {served:016x}, and {learners}"
+            )
+
+    async def _deliver(self, probe: list[int]) -> tuple[pb.UpdateWeightsRequest, pb.UpdateWeightsResponse]:
+        state = self._state
+        while True:
+            policy = pb.Policy(version=state.policy_version, id=state.lineage[-1])
+            request = pb.UpdateWeightsRequest(policy=policy, probe_ids=probe)
+            await self._transports[0].offer(request, state.engine_dtype or self._backend.dtype)
             try:
-                served: pb.UpdateWeightsResponse = await persist(partial(self._gateway.UpdateWeights, request))
-            except grpc.aio.AioRpcError as error:
-                raise RollmeshError(f"the gateway refused the weights: {error.details()}") from None
+                served = await self._update(request)
+            except _NoStreamError as error:
+                log.info("weights go through the run folder: %s", error)
+                self._transports.pop(0).withdraw()
+                continue
+            state.engine_dtype = served.dtype
+            # A folder was written before the engine had told its dtype.
+            if not request.folder or self._transports[0].fingerprint(served.dtype) is not None:
+                return request, served
+
+    async def _update(self, request: pb.UpdateWeightsRequest) -> pb.UpdateWeightsResponse:
+        try:
+            served: pb.UpdateWeightsResponse = await persist(partial(self._gateway.UpdateWeights, request))
+        except grpc.aio.AioRpcError as error:
+            no_stream = request.stream and error.code() == grpc.StatusCode.UNIMPLEMENTED
+            kind = _NoStreamError if no_stream else RollmeshError
+            raise kind(f"the gateway refused the weights: {error.details()}") from None
         return served
+
+
+class _NoStreamError(RollmeshError):
+    """The engine cannot take a stream from this learner."""

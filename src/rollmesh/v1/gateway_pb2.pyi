@@ -458,8 +458,13 @@ class UpdateWeightsRequest(_message.Message):
     POLICY_FIELD_NUMBER: _builtins.int
     FOLDER_FIELD_NUMBER: _builtins.int
     PROBE_IDS_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
     folder: _builtins.str
     """A folder that the gateway can read, in Hugging Face format. Empty means `model.name`."""
+    stream: _builtins.str
+    """In place of a folder: the Unix socket at which the learner streams the weights. If the engine cannot take them from
+    there, the answer is UNIMPLEMENTED, and nothing has changed.
+    """
     @_builtins.property
     def policy(self) -> Global___Policy:
         """Their name."""
@@ -474,10 +479,11 @@ class UpdateWeightsRequest(_message.Message):
         policy: Global___Policy | None = ...,
         folder: _builtins.str = ...,
         probe_ids: _abc.Iterable[_builtins.int] | None = ...,
+        stream: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["policy", b"policy"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "policy", b"policy", "probe_ids", b"probe_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["folder", b"folder", "policy", b"policy", "probe_ids", b"probe_ids", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -495,7 +501,7 @@ class UpdateWeightsResponse(_message.Message):
     dtype: _builtins.str
     """The torch name of the engine's number type, such as `bfloat16`. Empty if the engine has no weights."""
     fingerprint: _builtins.int
-    """The sum of the bit patterns of the parameters that the engine has loaded, modulo 2^64."""
+    """The sum of the bit patterns of the tensors that the engine has loaded, in its number type, modulo 2^64."""
     @_builtins.property
     def probe_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The log-probability of each probe token after the first, at temperature 1."""
@@ -514,6 +520,85 @@ class UpdateWeightsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    """Asks the engine to sleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
+
+@_typing.final
+class SleepResponse(_message.Message):
+    """The engine is asleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepResponse: _TypeAlias = SleepResponse  # noqa: Y015
+
+@_typing.final
+class GetEngineUsageRequest(_message.Message):
+    """Asks how busy the engine has been."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetEngineUsageRequest: _TypeAlias = GetEngineUsageRequest  # noqa: Y015
+
+@_typing.final
+class GetEngineUsageResponse(_message.Message):
+    """The engine's work since the gateway started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SAMPLING_SECONDS_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    sampling_seconds: _builtins.float
+    """The seconds in which at least one reply was being sampled. Time spent waiting for weights does not count."""
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What the engine runs on: each GPU's UUID, the URL of each server that Rollmesh did not start, or `cpu`."""
+
+    def __init__(
+        self,
+        *,
+        sampling_seconds: _builtins.float = ...,
+        devices: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "sampling_seconds", b"sampling_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetEngineUsageResponse: _TypeAlias = GetEngineUsageResponse  # noqa: Y015
 
 @_typing.final
 class DeleteCallsRequest(_message.Message):

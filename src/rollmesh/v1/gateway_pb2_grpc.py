@@ -66,6 +66,16 @@ class GatewayServiceStub:
                 request_serializer=rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/rollmesh.v1.GatewayService/Sleep',
+                request_serializer=rollmesh_dot_v1_dot_gateway__pb2.SleepRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_gateway__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.GetEngineUsage = channel.unary_unary(
+                '/rollmesh.v1.GatewayService/GetEngineUsage',
+                request_serializer=rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageResponse.FromString,
+                _registered_method=True)
         self.DeleteCalls = channel.unary_unary(
                 '/rollmesh.v1.GatewayService/DeleteCalls',
                 request_serializer=rollmesh_dot_v1_dot_gateway__pb2.DeleteCallsRequest.SerializeToString,
@@ -125,6 +135,20 @@ class GatewayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sleep(self, request, context):
+        """Frees the GPUs of a colocated vLLM for the learner. Calls wait until the next UpdateWeights. Idempotent. Admin only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetEngineUsage(self, request, context):
+        """Tells how long the engine has been sampling, and on what. Admin only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteCalls(self, request, context):
         """Forgets the records of closed attempts, which stay closed. Admin only.
         """
@@ -164,6 +188,16 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=rollmesh_dot_v1_dot_gateway__pb2.SleepRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_gateway__pb2.SleepResponse.SerializeToString,
+            ),
+            'GetEngineUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetEngineUsage,
+                    request_deserializer=rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageResponse.SerializeToString,
             ),
             'DeleteCalls': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteCalls,
@@ -334,6 +368,60 @@ class GatewayService:
             '/rollmesh.v1.GatewayService/UpdateWeights',
             rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsRequest.SerializeToString,
             rollmesh_dot_v1_dot_gateway__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.GatewayService/Sleep',
+            rollmesh_dot_v1_dot_gateway__pb2.SleepRequest.SerializeToString,
+            rollmesh_dot_v1_dot_gateway__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetEngineUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.GatewayService/GetEngineUsage',
+            rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageRequest.SerializeToString,
+            rollmesh_dot_v1_dot_gateway__pb2.GetEngineUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

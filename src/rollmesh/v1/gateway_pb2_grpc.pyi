@@ -37,6 +37,10 @@ class GatewayServiceStub:
     """Tells how long an attempt has been kept waiting for weights. Open to the same callers as ListCalls."""
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_gateway_pb2.UpdateWeightsRequest, _gateway_pb2.UpdateWeightsResponse]
     """Loads new weights and reports what the engine then holds. Calls wait meanwhile. Idempotent. Admin only."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_gateway_pb2.SleepRequest, _gateway_pb2.SleepResponse]
+    """Frees the GPUs of a colocated vLLM for the learner. Calls wait until the next UpdateWeights. Idempotent. Admin only."""
+    GetEngineUsage: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetEngineUsageRequest, _gateway_pb2.GetEngineUsageResponse]
+    """Tells how long the engine has been sampling, and on what. Admin only."""
     DeleteCalls: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DeleteCallsRequest, _gateway_pb2.DeleteCallsResponse]
     """Forgets the records of closed attempts, which stay closed. Admin only."""
 
@@ -98,6 +102,22 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_gateway_pb2.UpdateWeightsRequest, _abc.Awaitable[_gateway_pb2.UpdateWeightsResponse]],
     ) -> _abc.Awaitable[_gateway_pb2.UpdateWeightsResponse]:
         """Loads new weights and reports what the engine then holds. Calls wait meanwhile. Idempotent. Admin only."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _gateway_pb2.SleepRequest,
+        context: _aio.ServicerContext[_gateway_pb2.SleepRequest, _abc.Awaitable[_gateway_pb2.SleepResponse]],
+    ) -> _abc.Awaitable[_gateway_pb2.SleepResponse]:
+        """Frees the GPUs of a colocated vLLM for the learner. Calls wait until the next UpdateWeights. Idempotent. Admin only."""
+
+    @_abc_1.abstractmethod
+    def GetEngineUsage(
+        self,
+        request: _gateway_pb2.GetEngineUsageRequest,
+        context: _aio.ServicerContext[_gateway_pb2.GetEngineUsageRequest, _abc.Awaitable[_gateway_pb2.GetEngineUsageResponse]],
+    ) -> _abc.Awaitable[_gateway_pb2.GetEngineUsageResponse]:
+        """Tells how long the engine has been sampling, and on what. Admin only."""
 
     @_abc_1.abstractmethod
     def DeleteCalls(

@@ -5,6 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+from rollmesh.transfer.stream import Stream
+
+Source = Path | Stream | None
+"""Where weights come from: a folder, the learner, or `model.name`."""
+
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
@@ -54,6 +59,8 @@ class Engine(Protocol):
 
     context_length: int
     vocab_size: int
+    takes_streams: bool
+    """Whether its weights are on this machine, so that `load` can be given a stream."""
 
     async def start(self) -> None:
         """Load `model.name`, and set `context_length` and `vocab_size`."""
@@ -61,11 +68,14 @@ class Engine(Protocol):
     def generate(self, prompt: Sequence[int], sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         """Sample a reply, whose last chunk has `finish` set. Closing the generator stops the work."""
 
-    async def load(self, folder: Path | None) -> Fingerprint:
-        """Switch to a folder's weights, or back to `model.name`'s, and forget all cached prefixes.
+    async def load(self, source: Source) -> Fingerprint:
+        """Switch to other weights, waking if need be, and forget all cached prefixes.
 
-        The gateway closes every generator first. The fingerprint is of what the engine then holds.
+        The gateway closes every generator first, and makes no call until a load has succeeded.
         """
+
+    async def sleep(self) -> None:
+        """Give the learner whatever it can of its GPUs' memory, weights included, until the next `load`."""
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         """The logprob of each token after the first, at temperature 1."""

@@ -5,10 +5,9 @@ import logging
 import math
 import random
 from collections.abc import AsyncGenerator, Sequence
-from pathlib import Path
 
 from rollmesh.config import Config
-from rollmesh_gateway.engines.base import Chunk, Fingerprint, Sampling
+from rollmesh_gateway.engines.base import Chunk, Fingerprint, Sampling, Source
 from rollmesh_gateway.text.tokenizer import ByteTokenizer
 
 log = logging.getLogger(__name__)
@@ -23,6 +22,7 @@ class DummyEngine:
     """Says what `inference.dummy.replies` lists, or a few random words, in the byte tokenizer's ids."""
 
     vocab_size = ByteTokenizer.SIZE
+    takes_streams = False
 
     def __init__(self, config: Config) -> None:
         self.context_length = config.inference.context_length or 1 << 22
@@ -55,8 +55,11 @@ class DummyEngine:
         said = prompt[turns[-1] :] if turns else []
         return reply[len(said) :] if reply[: len(said)] == said else reply
 
-    async def load(self, folder: Path | None) -> Fingerprint:
+    async def load(self, source: Source) -> Fingerprint:
         return Fingerprint("", 0)
+
+    async def sleep(self) -> None:
+        """It has no GPU."""
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         return [_LOGPROB] * (len(ids) - 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch, Update
 
 
@@ -11,11 +12,15 @@ class DummyBackend:
 
     dtype = ""
     vocab_size = 0
+    streams = False
 
     def train(self, batch: Batch) -> Update:
         return Update(updated=False)
 
     def export_weights(self, folder: Path, dtype: str) -> int:
+        return 0
+
+    def send_weights(self, order: Order) -> int:
         return 0
 
     def score(self, ids: Sequence[int]) -> list[float]:

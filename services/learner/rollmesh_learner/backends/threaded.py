@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
+from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Backend, Batch, Update
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ class ThreadedBackend:
         self._thread = thread
         self.dtype = backend.dtype
         self.vocab_size = backend.vocab_size
+        self.streams = backend.streams
 
     @classmethod
     async def start(cls, make: Callable[[], Backend]) -> "ThreadedBackend":
@@ -28,6 +30,9 @@ class ThreadedBackend:
 
     async def export_weights(self, folder: Path, dtype: str) -> int:
         return await self._run(lambda: self._backend.export_weights(folder, dtype))
+
+    async def send_weights(self, order: Order) -> int:
+        return await self._run(lambda: self._backend.send_weights(order))
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         return await self._run(lambda: self._backend.score(ids))

@@ -13,8 +13,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from rollmesh.models.allocator import keep_freed_memory
 from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, load_model
 from rollmesh.models.logprobs import score
-from rollmesh.models.weights import fingerprint, read_weights
-from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling
+from rollmesh.models.weights import read_weights, receive_weights, stored_tensors
+from rollmesh.transfer.checks import fingerprint
+from rollmesh.transfer.receiver import Receiver
+from rollmesh.transfer.stream import Order, Stream
+from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.torch.batcher import Batcher, Failure
 from rollmesh_gateway.engines.torch.cache import CountTokens, uncounted
 from rollmesh_gateway.engines.torch.factory import make_decoder
@@ -33,6 +36,7 @@ _LONGEST_GATHERING_SECONDS = 2.0
 class TorchEngine:
     context_length: int
     vocab_size: int
+    takes_streams = True
 
     def __init__(self, config: Config, count: CountTokens = uncounted) -> None:
         self._count = count
@@ -63,8 +67,20 @@ class TorchEngine:
             reply.ended = True
             del self._inboxes[reply]
 
-    async def load(self, folder: Path | None) -> Fingerprint:
-        return await self._on_thread(self._load, folder)
+    async def load(self, source: Source) -> Fingerprint:
+        dtype = dtype_name(self._model.dtype)
+        if not isinstance(source, Stream):
+            return Fingerprint(dtype, await self._on_thread(self._read, source))
+        order = Order([await self._on_thread(self._receiver.listen, source.beside("engine"))], dtype, False)
+        receiving = asyncio.ensure_future(self._on_thread(self._receive))
+        try:
+            await source.send(order)
+        finally:
+            await asyncio.gather(receiving, return_exceptions=True)
+        return Fingerprint(dtype, receiving.result())
+
+    async def sleep(self) -> None:
+        """It keeps its memory. Only vLLM takes turns with the learner."""
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         self._check_ids(ids)
@@ -85,6 +101,7 @@ class TorchEngine:
             keep_freed_memory()
         self._model = load_model(settings, choose_dtype(settings, device), device).requires_grad_(False)
         accelerate_linear_layers(self._model)
+        self._receiver = Receiver(device, self._model.dtype)
         shape = self._model.config.get_text_config()
         limits = [inference.context_length, inference.cache_tokens, getattr(shape, "max_position_embeddings", None)]
         self.context_length = min(limit for limit in limits if limit)
@@ -98,13 +115,20 @@ class TorchEngine:
 
         return Grammars(self._config.model, self.vocab_size)
 
-    def _load(self, folder: Path | None) -> Fingerprint:
+    def _read(self, folder: Path | None) -> int:
         self._batcher.forget()
         if folder or not self._has_first_weights:
             read_weights(self._model, self._config.model, folder)
             accelerate_linear_layers(self._model)
             self._has_first_weights = folder is None
-        return Fingerprint(dtype_name(self._model.dtype), fingerprint(self._model.parameters()))
+        return fingerprint(stored_tensors(self._model).values(), self._model.dtype)
+
+    def _receive(self) -> int:
+        self._batcher.forget()
+        self._has_first_weights = False
+        received = receive_weights(self._model, self._receiver)
+        accelerate_linear_layers(self._model)
+        return received
 
     async def _new_reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
         if not 0 < len(prompt) < self.context_length:

@@ -14,7 +14,7 @@ from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.gpus import vllm_gpus
-from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling
+from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.vllm.launch import Launch, first_weights
 from rollmesh_gateway.engines.vllm.pool import Pool
 from rollmesh_gateway.engines.vllm.replica import Replica, ReplicaError
@@ -33,6 +33,7 @@ class VllmEngine:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self.takes_streams = not config.inference.vllm.servers
         self._cleanup = AsyncExitStack()
 
     async def start(self) -> None:
@@ -49,8 +50,13 @@ class VllmEngine:
     def generate(self, prompt: Sequence[int], sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         return self._free(prompt, sampling) if sampling.json_schema is None else self._constrained(prompt, sampling)
 
-    async def load(self, folder: Path | None) -> Fingerprint:
-        return (await self._pool.load(str(folder.absolute()) if folder else first_weights(self._config))).fingerprint
+    async def load(self, source: Source) -> Fingerprint:
+        place = str(source.absolute()) if isinstance(source, Path) else source or first_weights(self._config)
+        return (await self._pool.load(place)).fingerprint
+
+    async def sleep(self) -> None:
+        if self._config.colocated:
+            await self._pool.sleep()
 
     async def score(self, ids: Sequence[int]) -> list[float]:
         return await self._retried("", lambda replica: score(replica, ids)) if len(ids) > 1 else []
@@ -105,7 +111,7 @@ class VllmEngine:
         vllm = self._config.inference.vllm
         if not (key := os.environ.get(VLLM_KEY_VARIABLE)):
             raise UsageError(f"inference.vllm.servers: set {VLLM_KEY_VARIABLE} to the key that the servers were given")
-        return {Replica(url, url, key, vllm.health_timeout): None for url in vllm.servers}
+        return {Replica(url, url, key, vllm.health_timeout, vllm.colocate): None for url in vllm.servers}
 
     def _owned(self) -> dict[Replica, Launch | None]:
         vllm, gpus = self._config.inference.vllm, vllm_gpus(self._config)
@@ -117,7 +123,8 @@ class VllmEngine:
             share = gpus[index * vllm.tensor_parallel :][: vllm.tensor_parallel]
             log_file = self._config.run.dir / "logs" / f"vllm-{index}.log"
             launch = Launch(self._config, share, sockets / f"{index}.sock", log_file, secrets.token_hex())
-            replicas[Replica(f"replica {index}", launch.socket, launch.key, vllm.health_timeout)] = launch
+            replica = Replica(f"replica {index}", launch.socket, launch.key, vllm.health_timeout, vllm.colocate)
+            replicas[replica] = launch
         return replicas
 
 

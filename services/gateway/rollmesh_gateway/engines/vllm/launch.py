@@ -11,10 +11,12 @@ from pathlib import Path
 
 import huggingface_hub
 
+import rollmesh
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.credentials import SECRET_VARIABLE
 from rollmesh.processes import describe_exit, running
+from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
 
 PLUGINS = Path(__file__).with_name("plugins")
 # vLLM's default leaves out the temperature.
@@ -51,6 +53,9 @@ class Launch:
     async def process(self) -> AsyncIterator[asyncio.subprocess.Process]:
         self.socket.unlink(missing_ok=True)
         self.log.parent.mkdir(parents=True, exist_ok=True)
+        if not (link := self._library / "rollmesh").exists():
+            self._library.mkdir(exist_ok=True)
+            link.symlink_to(Path(rollmesh.__file__).parent)
         with self.log.open("ab") as log:
             async with running(self.command(), env=self.environment(), stdout=log, stderr=log) as process:
                 yield process
@@ -90,14 +95,19 @@ class Launch:
             "VLLM_NO_USAGE_STATS": "1",
             # With Triton, some architectures would get another model runner than the one that the tests can run.
             "VLLM_USE_V2_MODEL_RUNNER": "0",
-            **({} if self.gpus else _CPU_VARIABLES),
+            **(LOCAL_NCCL_VARIABLES if self.gpus else _CPU_VARIABLES),
             **inherited,
             **self.config.inference.vllm.env,
             "CUDA_VISIBLE_DEVICES": ",".join(self.gpus),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(PLUGINS), self._python_path()])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(PLUGINS), str(self._library), self._python_path()])),
             "VLLM_SERVER_DEV_MODE": "1",
             VLLM_KEY_VARIABLE: self.key,
         }
+
+    @property
+    def _library(self) -> Path:
+        """A folder with only `rollmesh` in it, for `rollmesh.transfer`. vLLM's environment may be another than ours."""
+        return self.socket.with_name("library")
 
     def _python_path(self) -> str | None:
         return self.config.inference.vllm.env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))

@@ -3,14 +3,18 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NoReturn
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
+from rollmesh.gpus import is_learners_turn
 from rollmesh.processes import first_of
+from rollmesh.transfer.stream import Stream, TransferError
+from rollmesh_gateway.engines.base import EngineError
 from rollmesh_gateway.engines.vllm.launch import LOGPROBS_MODE, Launch, first_weights
 from rollmesh_gateway.engines.vllm.replica import Loaded, Replica, ReplicaError
+from rollmesh_gateway.engines.vllm.update import Outcomes, agreed, each, update
 
 log = logging.getLogger(__name__)
 POLL_SECONDS = 0.5
@@ -19,7 +23,7 @@ _REMEMBERED_AFFINITIES = 10_000
 
 
 class Pool:
-    """Each replica has a task that starts it, if it is ours, and gives it the current weights whenever it appears."""
+    """Each replica has a task that starts it, if it is ours, and gives it the current weights if it lacks them."""
 
     def __init__(self, config: Config, replicas: Mapping[Replica, Launch | None]) -> None:
         self._config = config
@@ -27,9 +31,12 @@ class Pool:
         self._launches = replicas
         self._turns = list(replicas)
         self._homes: OrderedDict[str, Replica] = OrderedDict()
-        self._path = first_weights(config)
+        self._source: str | Stream = first_weights(config)
         self._loaded: Loaded | None = None
         self._loading = asyncio.Lock()
+        self._updating = self._asleep = False
+        self._running: set[Replica] = set()
+        """Those of our own whose process exists."""
         self._changed = asyncio.Event()
         self._problems: dict[Replica, str] = {}
         self._restarts = dict.fromkeys(replicas, 0)
@@ -43,11 +50,13 @@ class Pool:
             await self._change()
         if self._problems:
             raise RollmeshError(self._explain("vLLM could not start"))
-        return await self._current()
+        await self._until(self._serves, self._deadline())
+        assert self._loaded
+        return self._loaded
 
     async def choose(self, affinity: str) -> Replica:
         """The replica that has this prefix in its cache, or else the least busy."""
-        await self._current()
+        await self._until(self._serves, self._deadline())
         replica = self._homes.pop(affinity, None)
         if not replica or not replica.serving:
             replica = min((one for one in self._turns if one.serving), key=lambda one: one.open_calls)
@@ -59,21 +68,30 @@ class Pool:
                 self._homes.popitem(last=False)
         return replica
 
-    async def load(self, path: str) -> Loaded:
-        async with self._loading:
-            serving = [replica for replica in self._turns if replica.serving]
-            outcomes: list[Loaded | BaseException | None] = [None] * len(serving)
-            try:
-                outcomes = await asyncio.gather(*(self._load_one(one, path) for one in serving), return_exceptions=True)
-                self._loaded, self._path = _agreed(serving, outcomes), path
-            except BaseException:
-                # Only those that refused are sure to hold the old weights. The others get them back as they rejoin.
-                for replica, outcome in zip(serving, outcomes, strict=True):
-                    if not isinstance(outcome, RollmeshError):
-                        replica.drop()
-                raise
-            self._restarts.update((replica, 0) for replica in serving if replica.serving)
-        return await self._current()
+    async def load(self, source: str | Stream) -> Loaded:
+        """Returns when every replica that answers has the weights, and at least one does."""
+        self._updating, self._asleep, deadline = True, False, self._deadline()
+        try:
+            while True:
+                await self._until(lambda: bool(self._connected()), deadline)
+                async with self._loading:
+                    if loaded := await self._switch(self._connected(), source):
+                        return loaded
+        finally:
+            self._updating = False
+
+    async def sleep(self) -> None:
+        """Returns when no replica holds its GPUs. One that is starting is waited for, and then put to sleep."""
+        self._asleep = True
+        while awake := [one for one in self._turns if (one.connected or one in self._running) and not one.asleep]:
+            if not any(replica.connected for replica in awake):
+                await self._change()
+                continue
+            async with self._loading:
+                work = {replica: replica.sleep() for replica in awake if replica.connected}
+                for replica, error in (await each(work, "fall asleep", self._timeout)).items():
+                    if error:
+                        self._report(replica, str(error))
 
     async def close(self) -> None:
         for keeper in self._keepers:
@@ -82,34 +100,84 @@ class Pool:
         for replica in self._launches:
             await replica.close()
 
-    async def _current(self) -> Loaded:
-        """Wait until a replica serves."""
+    def _connected(self) -> list[Replica]:
+        return [replica for replica in self._launches if replica.connected]
+
+    def _serves(self) -> bool:
+        if any(replica.serving for replica in self._turns):
+            return True
+        if isinstance(self._source, Stream) and self._source.superseded and not self._updating:
+            # The next update waits for this call, so the call must not wait for the update.
+            raise EngineError("every vLLM replica was restarted, and the learner no longer has this call's weights")
+        return False
+
+    def _deadline(self) -> float:
+        return asyncio.get_running_loop().time() + self._timeout
+
+    async def _until(self, ready: Callable[[], bool], deadline: float) -> None:
         try:
-            async with asyncio.timeout(self._timeout):
-                while not (self._loaded and any(replica.serving for replica in self._turns)):
+            async with asyncio.timeout_at(deadline):
+                while not ready():
                     if all(keeper.done() for keeper in self._keepers):
                         raise RollmeshError(self._explain("vLLM keeps failing"))
                     await self._change()
-                return self._loaded
         except TimeoutError:
             headline = f"no vLLM server has been up for {self._timeout:g} seconds (inference.vllm.start_timeout)"
             raise RollmeshError(self._explain(headline)) from None
 
-    async def _load_one(self, replica: Replica, path: str) -> Loaded | None:
-        try:
-            return await self._load_in_time(replica, path)
-        except ReplicaError as error:
-            self._report(replica, str(error))
-            return None
+    async def _switch(self, replicas: list[Replica], source: str | Stream) -> Loaded | None:
+        """None if every replica was lost. After an error, each gets the old weights back, if those are to be had."""
+        outcomes = await self._update(replicas, source)
+        if loaded := agreed(outcomes):
+            self._loaded, self._source = loaded, source
+            for replica in (replica for replica, outcome in outcomes.items() if outcome == loaded):
+                self._restarts[replica] = 0
+                self._admit(replica)
+        return loaded
 
-    async def _load_in_time(self, replica: Replica, path: str) -> Loaded:
-        try:
-            return await asyncio.wait_for(replica.load(path), self._timeout)
-        except TimeoutError:
-            raise ReplicaError(f"it did not load {path} in {self._timeout:g} seconds") from None
+    async def _catch_up(self, replica: Replica) -> None:
+        """The learner has no weights to send while it trains. The replica then waits, if need be for the next."""
+        async with self._loading:
+            source = self._source
+            if replica.serving or self._updating or self._asleep or is_learners_turn(self._config):
+                return
+            if isinstance(source, Stream) and not source.is_open():
+                self._notify()
+                return
+            try:
+                loaded = agreed(await self._update([replica], source))
+            except TransferError as error:
+                log.warning("vLLM at %s cannot catch up yet: %s", replica.name, error)
+                return
+            if loaded and self._loaded and loaded != self._loaded:
+                raise RollmeshError(f"it differs from the other replicas: {loaded}, against {self._loaded}")
+            if loaded:
+                self._loaded = loaded
+                self._admit(replica)
+                log.info("vLLM at %s serves %s", replica.name, source)
+
+    async def _update(self, replicas: list[Replica], source: str | Stream) -> Outcomes:
+        for replica in replicas:
+            replica.serving = False
+        outcomes = await update(replicas, source, self._timeout)
+        for replica, outcome in outcomes.items():
+            if isinstance(outcome, Loaded) and outcome.logprobs_mode != LOGPROBS_MODE:
+                outcomes[replica] = outcome = ReplicaError(f"it must be started with --logprobs-mode={LOGPROBS_MODE}")
+            if isinstance(outcome, ReplicaError):
+                self._report(replica, str(outcome))
+        return outcomes
+
+    def _admit(self, replica: Replica) -> None:
+        if replica.connected:
+            replica.serving = True
+            self._problems.pop(replica, None)
+            self._notify()
 
     async def _keep(self, replica: Replica, launch: Launch | None) -> None:
         while self._restarts[replica] <= self._config.mesh.max_restarts:
+            # Starting or waking a server would take the memory that the learner is using.
+            while self._asleep or is_learners_turn(self._config):
+                await asyncio.sleep(POLL_SECONDS)
             try:
                 await (self._run(replica, launch) if launch else self._serve(replica, None))
             except (ReplicaError, RollmeshError) as error:
@@ -121,12 +189,17 @@ class Pool:
         self._notify()
 
     async def _run(self, replica: Replica, launch: Launch) -> None:
-        async with launch.process() as process:
-            try:
-                status = await first_of(process.wait(), self._serve(replica, self._timeout))
-            except ReplicaError as error:
-                replica.drop()
-                raise ReplicaError(f"{error}. Its log is {launch.log}") from None
+        self._running.add(replica)
+        try:
+            async with launch.process() as process:
+                try:
+                    status = await first_of(process.wait(), self._serve(replica, self._timeout))
+                except ReplicaError as error:
+                    raise ReplicaError(f"{error}. Its log is {launch.log}") from None
+                finally:
+                    replica.drop()
+        finally:
+            self._running.discard(replica)
         raise ReplicaError(launch.explain_exit(status))
 
     async def _serve(self, replica: Replica, start_timeout: float | None) -> NoReturn:
@@ -136,22 +209,13 @@ class Pool:
                     await asyncio.sleep(POLL_SECONDS)
         except TimeoutError:
             raise ReplicaError(f"it did not start in {start_timeout:g} seconds") from None
-        await self._admit(replica)
-        while await replica.check():
-            await asyncio.sleep(POLL_SECONDS)
-        raise ReplicaError("it stopped answering")
-
-    async def _admit(self, replica: Replica) -> None:
-        async with self._loading:
-            loaded = await self._load_in_time(replica, self._path)
-            if loaded.logprobs_mode != LOGPROBS_MODE:
-                raise RollmeshError(f"it must be started with --logprobs-mode={LOGPROBS_MODE}")
-            if self._loaded and loaded != self._loaded:
-                raise RollmeshError(f"it differs from the other replicas: {loaded}, against {self._loaded}")
-            self._loaded, replica.serving = loaded, True
-        log.info("vLLM at %s serves %s", replica.name, self._path)
         self._problems.pop(replica, None)
         self._notify()
+        while await replica.check():
+            if not replica.serving and not self._updating:
+                await self._catch_up(replica)
+            await asyncio.sleep(POLL_SECONDS)
+        raise ReplicaError(self._problems.get(replica, "it stopped answering"))
 
     async def _answers(self, replica: Replica) -> bool:
         try:
@@ -169,8 +233,10 @@ class Pool:
         self._notify()
 
     def _explain(self, headline: str) -> str:
-        down = (replica for replica in self._launches if not replica.serving)
-        return "\n".join([headline, *(f"{one.name}: {self._problems.get(one, 'no answer yet')}" for one in down)])
+        def problem(replica: Replica) -> str:
+            return self._problems.get(replica, "it waits for weights" if replica.connected else "no answer yet")
+
+        return "\n".join([headline, *(f"{one.name}: {problem(one)}" for one in self._launches if not one.serving)])
 
     def _notify(self) -> None:
         self._changed.set()
@@ -178,16 +244,3 @@ class Pool:
 
     async def _change(self) -> None:
         await self._changed.wait()
-
-
-def _agreed(replicas: list[Replica], outcomes: list[Loaded | BaseException | None]) -> Loaded | None:
-    held = {}
-    for replica, outcome in zip(replicas, outcomes, strict=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
-        if outcome:
-            held[replica.name] = outcome
-    if len(set(held.values())) > 1:
-        listing = ", ".join(f"{name} has {loaded.fingerprint.value:016x}" for name, loaded in held.items())
-        raise RollmeshError(f"the vLLM replicas hold different weights after an update: {listing}")
-    return next(iter(held.values()), None)

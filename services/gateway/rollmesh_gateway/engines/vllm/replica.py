@@ -12,6 +12,7 @@ import orjson
 
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import RollmeshError, describe
+from rollmesh.transfer.stream import Address, Order, Stream
 from rollmesh_gateway.engines.base import BadSamplingError, Fingerprint
 from rollmesh_gateway.engines.vllm.plugins.rollmesh_vllm_guard import INSTANCE_HEADER
 
@@ -34,11 +35,13 @@ class Loaded:
 
 
 class Replica:
-    def __init__(self, name: str, address: str | Path, key: str, health_timeout: float) -> None:
+    def __init__(self, name: str, address: str | Path, key: str, health_timeout: float, colocated: bool) -> None:
         self.name = name
         self.serving = False
         """Whether it holds the current weights, and so may be given calls."""
+        self.asleep = False
         self.open_calls = 0
+        self._colocated = colocated
         self._health_timeout = health_timeout
         self._instance: str | None = None
         self._waits: set[asyncio.Timeout] = set()
@@ -52,6 +55,10 @@ class Replica:
             timeout=aiohttp.ClientTimeout(),
             read_bufsize=4 << 20,
         )
+
+    @property
+    def connected(self) -> bool:
+        return self._instance is not None
 
     async def connect(self) -> bool:
         """Bind to the process that answers now, if one does. Replies from any other are refused from then on."""
@@ -78,23 +85,40 @@ class Replica:
 
     def drop(self) -> None:
         """Stop using the server, and fail the requests that wait for it."""
-        self.serving, self._instance = False, None
+        self.serving, self.asleep, self._instance = False, False, None
         while self._waits:
             self._waits.pop().reschedule(0)
 
     async def load(self, path: str) -> Loaded:
-        # Pausing also empties the prefix cache, which a reload alone would keep.
-        await self._post("/pause?mode=abort&clear_cache=true", {})
-        workers = (await self._post("/collective_rpc", {"method": "rollmesh_load", "args": [path]}))["results"]
-        await self._post("/resume", {})
+        await self._pause()
+        workers = await self._on_workers("rollmesh_load", path)
+        await self._resume()
         if refusal := next((worker["refused"] for worker in workers if "refused" in worker), None):
             raise RollmeshError(f"vLLM at {self.name} cannot read the weights in {path}: {refusal}")
-        first = workers[0]
-        fingerprint = Fingerprint(first["dtype"], sum(int(worker["bits"]) for worker in workers) % 2**64)
-        return Loaded(fingerprint, first["context_length"], first["vocab_size"], first["logprobs_mode"])
+        return _loaded(workers)
+
+    async def listen(self, stream: Stream) -> Order:
+        """Get ready for `receive`, which must follow."""
+        await self._pause()
+        workers = await self._on_workers("rollmesh_listen", stream.beside(self.name.replace(" ", "-")))
+        receivers = [Address(worker["path"], worker["gpu"], worker["group"]) for worker in workers]
+        return Order(receivers, workers[0]["dtype"], checkpoint_format=True)
+
+    async def receive(self) -> Loaded:
+        workers = await self._on_workers("rollmesh_receive")
+        await self._resume()
+        if problem := next((worker["broken"] for worker in workers if "broken" in worker), None):
+            raise ReplicaError(f"{problem}. If that keeps happening, set mesh.stream_weights=false")
+        return _loaded(workers)
+
+    async def sleep(self) -> None:
+        """Level 2 drops the weights with the cache, since the next ones come from the learner."""
+        self.serving = False
+        await self._ask("/sleep?level=2", {})
+        self.asleep = True
 
     async def complete(self, request: dict[str, Any]) -> Any:
-        return await self._post(_GENERATE, request)
+        return await self._ask(_GENERATE, request)
 
     async def stream(self, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any], None]:
         """The choices of a streamed reply. Closing the generator hangs up, which makes vLLM abort the request."""
@@ -112,6 +136,20 @@ class Replica:
         self.drop()
         await self._http.close()
 
+    async def _pause(self) -> None:
+        """Either way the prefix cache is then empty, which a reload alone would keep."""
+        # A server may have been put to sleep by an earlier gateway, so it is asked.
+        self.asleep = self._colocated and (await self._ask("/is_sleeping", None))["is_sleeping"]
+        await self._ask("/wake_up?tags=weights" if self.asleep else "/pause?mode=abort&clear_cache=true", {})
+
+    async def _resume(self) -> None:
+        """The KV cache comes back last, so that a reload has its room to work in."""
+        await self._ask("/wake_up?tags=kv_cache" if self.asleep else "/resume", {})
+        self.asleep = False
+
+    async def _on_workers(self, method: str, *arguments: str) -> list[dict[str, Any]]:
+        return list((await self._ask("/collective_rpc", {"method": method, "args": arguments}))["results"])
+
     async def _health(self) -> aiohttp.ClientResponse | None:
         try:
             async with asyncio.timeout(self._health_timeout), self._http.get(f"{self._url}/health") as response:
@@ -119,14 +157,16 @@ class Replica:
         except (aiohttp.ClientError, OSError):
             return None
 
-    async def _post(self, route: str, body: dict[str, Any]) -> Any:
+    async def _ask(self, route: str, body: dict[str, Any] | None) -> Any:
         async with self._request(route, body) as response:
-            return orjson.loads(await self._unless_dropped(response.read()))
+            return orjson.loads(await self._unless_dropped(response.read()) or b"null")
 
     @asynccontextmanager
-    async def _request(self, route: str, body: dict[str, Any]) -> AsyncIterator[aiohttp.ClientResponse]:
-        instance = self._instance
-        async with await self._unless_dropped(self._http.post(self._url + route, data=orjson.dumps(body))) as response:
+    async def _request(self, route: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """With no body, it is a GET."""
+        instance, url = self._instance, self._url + route
+        sending = self._http.get(url) if body is None else self._http.post(url, data=orjson.dumps(body))
+        async with await self._unless_dropped(sending) as response:
             if response.status < 500 and (instance is None or response.headers.get(INSTANCE_HEADER) != instance):
                 raise ReplicaError("it was restarted")
             if not response.ok:
@@ -150,6 +190,12 @@ class Replica:
             raise ReplicaError("it stopped answering") from None
         except (aiohttp.ClientError, OSError) as error:
             raise ReplicaError(describe(error)) from None
+
+
+def _loaded(workers: list[dict[str, Any]]) -> Loaded:
+    first = workers[0]
+    fingerprint = Fingerprint(first["dtype"], sum(int(worker["bits"]) for worker in workers) % 2**64)
+    return Loaded(fingerprint, first["context_length"], first["vocab_size"], first["logprobs_mode"])
 
 
 def _choices(data: bytes) -> list[dict[str, Any]]:

@@ -17,10 +17,13 @@ from torch import Tensor
 from rollmesh.errors import RollmeshError, UsageError, describe
 from rollmesh.models.allocator import keep_freed_memory
 from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, dtype_named, load_model, load_tokenizer
-from rollmesh.models.weights import read_weights, write_weights
+from rollmesh.models.weights import outgoing, read_weights, write_weights
+from rollmesh.transfer.sender import Sender
+from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.backends.torch.lora import adapters_off, add_adapters, merged_parameters
 from rollmesh_learner.backends.torch.network import Network
+from rollmesh_learner.backends.torch.offload import move, release_gpu_memory
 from rollmesh_learner.loss import Objective, add_up, policy_loss, summarise, with_gradient
 from rollmesh_learner.trajectory import Trajectory
 from rollmesh_learner.tree import PrefixTree, micro_batches, rows
@@ -35,6 +38,8 @@ _MAX_CPU_ACTIVATION_BYTES = 3 << 30
 
 
 class TorchBackend:
+    streams = True
+
     def __init__(self, config: Config) -> None:
         self._config = config
         learner, temperature = config.learner, config.train.temperature
@@ -62,6 +67,8 @@ class TorchBackend:
         )
         self._token_budget = learner.micro_batch_tokens
         self._checkpointing = learner.gradient_checkpointing
+        self._sender = Sender(self._device)
+        self._step_aside()
 
     def train(self, batch: Batch) -> Update:
         objective = Objective.of(batch, self._config.algorithm)
@@ -71,21 +78,36 @@ class TorchBackend:
         passes, norms, forwarded = [], [], 0
         for _ in range(objective.algorithm.passes_per_batch):
             try:
+                self._bring(self._device, self._optimizer)
                 sums, tokens = self._gradient(trajectories, objective)
                 norms.append(self._step(sums["loss"], batch.learning_rate))
             finally:
                 self._optimizer.zero_grad()
             passes.append(sums)
             forwarded += tokens
+        self._step_aside()
         return summarise(passes, norms, forwarded)
 
     def export_weights(self, folder: Path, dtype: str) -> int:
         with _writing(folder):
             number_type = dtype_named(dtype)
-            return write_weights(self._model, merged_parameters(self._model, number_type), folder, number_type)
+            parameters = merged_parameters(self._model, self._device, number_type)
+            written = write_weights(self._model, parameters, folder, number_type)
+        self._step_aside()
+        return written
+
+    def send_weights(self, order: Order) -> int:
+        dtype = dtype_named(order.dtype)
+        tensors = outgoing(self._model, merged_parameters(self._model, self._device, dtype), order.checkpoint_format)
+        sent = self._sender.send(tensors, order.receivers, dtype)
+        self._step_aside()
+        return sent
 
     def score(self, ids: Sequence[int]) -> list[float]:
-        return self._network.score(list(ids))
+        self._bring(self._device, None)
+        logprobs = self._network.score(list(ids))
+        self._step_aside()
+        return logprobs
 
     def save(self, folder: Path) -> None:
         self.export_weights(folder, "float32")
@@ -110,6 +132,16 @@ class TorchBackend:
 
     def close(self) -> None:
         self._optimizer.state.clear()
+
+    def _bring(self, device: torch.device, optimizer: torch.optim.Optimizer | None) -> None:
+        if self._config.colocated:
+            move([self._model, *([self._reference.model] if self._reference else [])], optimizer, device)
+
+    def _step_aside(self) -> None:
+        """Leave the GPU to a colocated vLLM."""
+        if self._config.colocated:
+            self._bring(torch.device("cpu"), self._optimizer)
+            release_gpu_memory()
 
     def _lora_settings(self) -> dict[str, Any] | None:
         return self._config.learner.lora.model_dump() if self._config.learner.lora else None

@@ -58,14 +58,13 @@ def adapters_off(model: Any) -> Iterator[None]:
 
 
 @torch.no_grad()
-def merged_parameters(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The parameters of the plain model that computes the same, on the CPU. Merging in place would add up rounding."""
-    merged = {}
+def merged_parameters(model: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, the parameters of the plain model that computes the same. Merging in place would add rounding."""
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
             continue
+        value = parameter.to(device)
         owner, adapted, rest = name.partition(".base_layer.")
         if adapted and rest == "weight":
-            parameter = parameter + model.get_submodule(owner).get_delta_weight(_ADAPTER)
-        merged[f"{owner}.{rest}" if adapted else name] = parameter.to("cpu", dtype)
-    return merged
+            value = value + model.get_submodule(owner).get_delta_weight(_ADAPTER).to(device)
+        yield f"{owner}.{rest}" if adapted else name, value.to(dtype)

@@ -10,6 +10,7 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
+from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.backends.verl.balance import deal, even_trees
 from rollmesh_learner.backends.verl.cluster import connected, uses_cuda
@@ -31,6 +32,7 @@ class VerlBackend:
         self.dtype: str = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if cuda else "float32"
         self._tokenizer = load_tokenizer(config.model)
         self.vocab_size = len(self._tokenizer)
+        self.streams = not config.learner.verl.address
         variables = {} if cuda else CPU_VARIABLES
         os.environ.update(variables)
         with ExitStack() as stack:
@@ -65,12 +67,15 @@ class VerlBackend:
     def export_weights(self, folder: Path, dtype: str) -> int:
         return int(self._workers.call("export", folder.absolute(), dtype))
 
+    def send_weights(self, order: Order) -> int:
+        return int(self._workers.call("send", order))
+
     def score(self, ids: Sequence[int]) -> list[float]:
         return list(self._workers.call("score", list(ids))) if len(ids) > 1 else []
 
     def save(self, folder: Path) -> None:
         self.export_weights(folder, "float32")
-        self._workers.call("save_checkpoint", str(folder.absolute() / _SHARDS))
+        self._workers.call("save", str(folder.absolute() / _SHARDS))
         try:
             self._tokenizer.save_pretrained(folder)
             (folder / _LAYOUT_FILE).write_text(json.dumps(self._layout()))
@@ -85,7 +90,7 @@ class VerlBackend:
         for key, value in self._layout().items():
             if saved[key] != value:
                 raise UsageError(f"{key}: {folder} was trained with {saved[key]}, and resumes only with that")
-        self._workers.call("load_checkpoint", str(folder.absolute() / _SHARDS))
+        self._workers.call("load", str(folder.absolute() / _SHARDS))
 
     def close(self) -> None:
         self._cleanup.close()

@@ -15,6 +15,7 @@ from rollmesh.credentials import SECRET_VARIABLE
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.gpus import verl_gpus
 from rollmesh.processes import describe_exit, tethered
+from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
 from rollmesh_learner.backends.verl import head
 
 # Ray gives its own parts a fixed time to start, which they can miss on a busy machine.
@@ -22,6 +23,7 @@ _STARTS = 3
 # Ray's exporter of its own metrics is a thread that outlives ray.shutdown(), and can crash the process as it exits.
 _NO_METRICS = {"RAY_enable_metrics_collection": "0", "RAY_enable_open_telemetry": "0"}
 _LOCAL_VARIABLES = {
+    **LOCAL_NCCL_VARIABLES,
     # Despite its name, this keeps Ray on the loopback address on every system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Whoever reaches Ray's ports can run code, and agents share this machine.

@@ -9,15 +9,16 @@ from verl.utils.device import get_device_id
 
 
 @torch.no_grad()
-def whole_parameters(model: Any) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, with adapters merged in. Every rank must go through them all."""
+def whole_parameters(model: Any, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+    """One at a time, on each rank's device, with adapters merged in. Every rank must go through them all."""
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
             continue
-        value = _gathered(parameter)
         owner, adapted, rest = name.partition(".base_layer.")
         if adapted and rest == "weight":
-            value = value + _adapter_delta(model.get_submodule(owner))
+            value = (_gathered(parameter) + _adapter_delta(model.get_submodule(owner))).to(dtype)
+        else:
+            value = _gathered(parameter, dtype)
         yield f"{owner}.{rest}" if adapted else name, value
 
 
@@ -27,6 +28,7 @@ def _adapter_delta(layer: Any) -> Tensor:
     return delta.mul_(layer.scaling[adapter])
 
 
-def _gathered(shard: Any) -> Tensor:
-    whole: Tensor = shard.to(get_device_id()).full_tensor()
+def _gathered(shard: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Each rank casts its own shard, so that fewer bytes travel."""
+    whole: Tensor = shard.to(get_device_id()).to(dtype).full_tensor()
     return whole

@@ -17,6 +17,7 @@ _FIXED_MODEL = {"use_remove_padding": False, "use_fused_kernels": False, "lora_r
 # It counts on one backward pass for each forward pass in training mode, through every sharded module.
 _FIXED_MODEL["enable_activation_offload"] = False
 _FIXED_ENGINE = {"strategy": "fsdp2", "ulysses_sequence_parallel_size": 1, "forward_only": False}
+_OFFLOADED = {"param_offload": True, "optimizer_offload": True}
 
 
 def worker_config(config: Config, dtype: str, cuda: bool) -> Any:
@@ -44,9 +45,10 @@ def worker_config(config: Config, dtype: str, cuda: bool) -> Any:
         "clip_grad": adam.max_grad_norm,
         "override_optimizer_config": {"eps": adam.eps, **fused},
     }
+    fixed_engine = _FIXED_ENGINE | (_OFFLOADED if config.colocated else {})
     return TrainingWorkerConfig(
         model_type=MODEL_TYPE,
-        engine_config=_build(FSDPEngineConfig, "engine", engine, learner.verl.engine, _FIXED_ENGINE),
+        engine_config=_build(FSDPEngineConfig, "engine", engine, learner.verl.engine, fixed_engine),
         optimizer_config=_build(FSDPOptimizerConfig, "optimizer", optimizer, learner.verl.optimizer, {}),
         model_config=_build(HFModelConfig, "model", model, learner.verl.model, _FIXED_MODEL),
         checkpoint_config=CheckpointConfig(save_lora_only=learner.lora is not None),

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as distributed
 from torch import Tensor
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_id, get_device_name
 from verl.workers.engine_workers import TrainingWorker
 
 from rollmesh.config import Config
-from rollmesh.errors import RollmeshError
 from rollmesh.models.loading import dtype_named
-from rollmesh.models.weights import write_weights
+from rollmesh.models.weights import outgoing, write_weights
+from rollmesh.transfer.links import gpu_of
+from rollmesh.transfer.sender import Sender, share_of
+from rollmesh.transfer.stream import Order
+from rollmesh_learner.backends.torch.offload import release_gpu_memory
 from rollmesh_learner.backends.verl.balance import Share
 from rollmesh_learner.backends.verl.engine import TreeEngine
 from rollmesh_learner.backends.verl.export import whole_parameters
@@ -28,9 +32,21 @@ class TreeWorker(TrainingWorker):  # type: ignore[misc]
             distributed.init_process_group("gloo")  # verl would name the CPU twice, which torch refuses
         super().__init__(config)
 
+    def run(self, method: str, *arguments: Any) -> Any:
+        """Every call of the learner comes through here."""
+        result = getattr(self, method)(*arguments)
+        if self._colocated:
+            release_gpu_memory()
+        return result
+
     def prepare(self, config: Config) -> bool:
         """Load the model, and tell whether it takes trees."""
+        self._colocated = config.colocated
         self.engine.prepare(config)
+        device = torch.device(get_device_id())
+        self._sender = Sender(device)
+        self._gpus = [""] * distributed.get_world_size()
+        distributed.all_gather_object(self._gpus, gpu_of(device))
         return self.engine.takes_trees
 
     def update(self, share: Share, objective: Objective, learning_rate: float) -> tuple[dict[str, float], float]:
@@ -51,7 +67,23 @@ class TreeWorker(TrainingWorker):  # type: ignore[misc]
     def export(self, folder: Path, dtype: str) -> int | None:
         """The first rank writes, and returns the fingerprint."""
         model, number_type = self.engine.module, dtype_named(dtype)
-        parameters = {name: value.to("cpu", number_type) for name, value in whole_parameters(model) if self.rank == 0}
-        if broken := next((name for name, value in parameters.items() if not value.isfinite().all()), None):
-            raise RollmeshError(f"{broken} is not finite, so the weights were not written. Lower train.learning_rate.")
-        return write_weights(model, parameters, folder, number_type) if self.rank == 0 else None
+        parameters = whole_parameters(model, number_type)
+        try:
+            return write_weights(model, parameters, folder, number_type) if self.rank == 0 else None
+        finally:
+            for _ in parameters:  # no rank is left waiting in a gather
+                pass
+
+    def send(self, order: Order) -> int:
+        """Each rank gathers every tensor, finds the same faults in it, and serves its own share of the receivers."""
+        model, dtype = self.engine.module, dtype_named(order.dtype)
+        tensors = outgoing(model, whole_parameters(model, dtype), order.checkpoint_format)
+        return self._sender.send(tensors, share_of(self.rank, self._gpus, order.receivers), dtype)
+
+    def save(self, folder: str) -> None:
+        # verl's own method would first bring offloaded shards back to the GPU, which vLLM may have now.
+        saver = self.engine.checkpoint_manager if self._colocated else self.engine
+        saver.save_checkpoint(local_path=folder)
+
+    def load(self, folder: str) -> None:
+        self.load_checkpoint(folder)

@@ -34,7 +34,8 @@ class Workers:
     def call_each(self, method: str, arguments: list[tuple[Any, ...]]) -> Any:
         if self._failure:
             raise self._failure
-        results = pending = self._group.execute_all_async(method, *map(list, zip(*arguments, strict=True)))
+        columns = map(list, zip(*arguments, strict=True))
+        results = pending = self._group.execute_all_async("run", [method] * self.count, *columns)
         while pending:
             # In the order in which they end: when one rank fails, the others wait for it in a collective.
             (done,), pending = ray.wait(pending)

@@ -1,91 +1,118 @@
-"""A vLLM worker extension that loads new weights and fingerprints what the worker then holds."""
+"""A vLLM worker extension that loads new weights, from a folder or a stream, and fingerprints what it was fed."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from vllm.distributed import get_tensor_model_parallel_rank
-from vllm.model_executor.layers import linear
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
+from vllm.distributed import get_world_group
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import current_platform
 
-_INTEGERS = {2: torch.int16, 4: torch.int32}
+Named = tuple[str, torch.Tensor]
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Summing widens to 64 bits, so a large tensor is taken in pieces to spare the GPU's memory.
-_PIECE = 1 << 22
+_PIECE = 1 << 24
 
 
 class Weights:
-    """vLLM adds these methods to its worker class. The gateway calls them through `/collective_rpc`."""
+    """vLLM adds these methods to its worker class. The gateway calls them through `/collective_rpc`.
 
+    Only the servers that Rollmesh starts take streams, and only they can import `rollmesh`.
+    """
+
+    device: Any
+    load_config: Any
     model_runner: Any
     model_config: Any
+    reload_weights: Any
+    _rollmesh_receiver: Any = None
 
     def rollmesh_load(self, path: str) -> dict[str, Any]:
-        """The workers' `bits` add up to the fingerprint."""
         # A reload that fails part of the way leaves the model unusable, so the files are checked first.
         if problem := _unreadable(path):
             return {"refused": problem}
-        model = self.model_runner.get_model()
-        if current_platform.is_cpu():
-            self._rollmesh_reload_packed(model, path)
-        else:
-            self.model_runner.reload_weights(weights_path=path)
+        self.model_config.model = path
+        stored = get_model_loader(self.load_config).get_all_weights(self.model_config, self.model_runner.get_model())
+        sums = []
+
+        def summed() -> Iterator[Named]:
+            for name, tensor in stored:
+                sums.append(_bits(tensor.to(self.device), self.model_config.dtype))
+                yield name, tensor
+
+        self._rollmesh_reload(summed())
+        return self._rollmesh_report(sum(sums))
+
+    def rollmesh_listen(self, prefix: str) -> dict[str, str]:
+        from rollmesh.transfer.receiver import Receiver
+
+        self._rollmesh_receiver = self._rollmesh_receiver or Receiver(self.device, self.model_config.dtype)
+        address = self._rollmesh_receiver.listen(f"{prefix}-{get_world_group().rank}")
+        return {**asdict(address), "dtype": self._rollmesh_dtype()}
+
+    def rollmesh_receive(self) -> dict[str, Any]:
+        """Each worker is sent every tensor whole, and vLLM keeps the worker's part."""
+        from rollmesh.transfer.stream import TransferError
+
+        broken = []
+
+        def received() -> Iterator[Named]:
+            # vLLM must finish its reload even so, or it would keep half a layer, and add the next transfer's to it.
+            try:
+                yield from self._rollmesh_receiver.receive()
+            except TransferError as error:
+                broken.append(str(error))
+
+        self._rollmesh_reload(received())
+        return {"broken": broken[0]} if broken else self._rollmesh_report(self._rollmesh_receiver.fingerprint)
+
+    def _rollmesh_reload(self, tensors: Iterable[Named]) -> None:
+        model, fed = self.model_runner.get_model(), set()
+
+        def noted() -> Iterator[Named]:
+            for name, tensor in tensors:
+                fed.add(name.rpartition(".")[2])
+                yield name, tensor
+
+        # A reload fills the buffers of a layer with whatever was in memory, unless the checkpoint has them.
+        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+        self.reload_weights(weights_iterator=(feed := noted()))
+        for _ in feed:  # what the model had no use for counts all the same
+            pass
+        for name, buffer in model.named_buffers():
+            if name in buffers and name.rpartition(".")[2] not in fed:
+                buffer.data.copy_(buffers[name])
+        if not current_platform.is_cpu():
+            torch.cuda.empty_cache()  # the learner may need what the reload has left cached
+            return
+        # A head that is tied to the embedding is not reloaded, and would keep its packed copy of the old weights.
+        for layer in model.modules():
+            if isinstance(layer, ParallelLMHead):
+                layer.quant_method.process_weights_after_loading(layer)
+
+    def _rollmesh_report(self, bits: int) -> dict[str, Any]:
         return {
-            # As text, since it may not fit the integers of vLLM's own messages.
-            "bits": str(sum(_model_bits(model))),
-            "dtype": str(self.model_config.dtype).removeprefix("torch."),
+            # The workers' add up to the fingerprint. As text, since it may not fit the integers of vLLM's own messages.
+            "bits": str(bits if get_world_group().rank == 0 else 0),
+            "dtype": self._rollmesh_dtype(),
             "context_length": self.model_config.max_model_len,
             "vocab_size": self.model_config.get_vocab_size(),
             "logprobs_mode": self.model_config.logprobs_mode,
         }
 
-    def _rollmesh_reload_packed(self, model: torch.nn.Module, path: str) -> None:
-        layers: list[Any] = list(model.modules())
-        for layer in layers:
-            if type(getattr(layer, "quant_method", None)) is linear.UnquantizedLinearMethod:
-                layer.quant_method = _SumBeforePacking()
-        self.model_runner.reload_weights(weights_path=path)
-        # A head that is tied to the embedding is not reloaded, and would keep its packed copy of the old weights.
-        for layer in layers:
-            if isinstance(layer, ParallelLMHead):
-                layer.quant_method.process_weights_after_loading(layer)
+    def _rollmesh_dtype(self) -> str:
+        return str(self.model_config.dtype).removeprefix("torch.")
 
 
-class _SumBeforePacking(linear.UnquantizedLinearMethod):  # type: ignore[misc]
-    """The CPU's kernels keep a weight in a packed form that cannot be read back."""
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        layer.rollmesh_weight_bits = _bits(_own_part(layer, "weight", layer.weight))
-        super().process_weights_after_loading(layer)
-
-
-def _model_bits(model: torch.nn.Module) -> Iterator[int]:
-    for path, parameter in model.named_parameters():  # a tied parameter comes once
-        owner, _, name = path.rpartition(".")
-        layer: Any = model.get_submodule(owner)
-        if name == "weight" and hasattr(layer, "rollmesh_weight_bits"):
-            yield layer.rollmesh_weight_bits
-        else:
-            yield _bits(_own_part(layer, name, parameter))
-
-
-def _own_part(layer: Any, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """What this worker counts of a parameter. Under tensor parallelism, the first holder of a copy counts it."""
-    rank = get_tensor_model_parallel_rank()
-    if isinstance(layer, linear.QKVParallelLinear) and rank % layer.num_kv_head_replicas:
-        return tensor[: layer.num_heads * layer.head_size]
-    split_by_output = isinstance(layer, linear.ColumnParallelLinear | VocabParallelEmbedding)
-    split_by_input = isinstance(layer, linear.RowParallelLinear) and name == "weight"
-    split = ((split_by_output or split_by_input) and layer.tp_size > 1) or name in ("w13_weight", "w2_weight")
-    return tensor if split or rank == 0 else tensor.new_empty(0)
-
-
-def _bits(tensor: torch.Tensor) -> int:
-    patterns = tensor.detach().reshape(-1).view(_INTEGERS[tensor.element_size()])
-    return int(sum(piece.sum(dtype=torch.int64) for piece in patterns.split(_PIECE)))
+def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> int:
+    value = (tensor.to(dtype) if tensor.is_floating_point() else tensor).reshape(-1)
+    return int(sum(piece.sum(dtype=torch.int64) for piece in value.view(_INTEGERS[value.element_size()]).split(_PIECE)))
 
 
 def _unreadable(path: str) -> str | None:
