@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.models.support import enable_tree_attention
+from rollmesh.models.tree_attention.support import enable_tree_attention
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Sampling
 from rollmesh_gateway.engines.torch import TorchEngine, linear
 from rollmesh_gateway.engines.torch.batcher import Batcher
@@ -56,7 +56,7 @@ def llama(tmp_path_factory):
 
 
 class TestTorchEngine(EngineContract):
-    @pytest.fixture(scope="class", params=["llama", "mistral"])
+    @pytest.fixture(scope="class", params=["llama", "qwen3_5_text", "gemma2"])
     @classmethod
     def model_folder(cls, request, tmp_path_factory):
         return make_model(tmp_path_factory.mktemp(request.param), request.param)
@@ -143,7 +143,7 @@ async def test_a_prompt_that_takes_several_passes_is_exact(llama):
         assert_sampled_from(plain_model(llama), prompt, reply)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "qwen3_5_text", "gemma2"])
 async def test_calls_that_overfill_the_cache_all_finish_exactly(architecture, tmp_path):
     plain = plain_model(make_model(tmp_path, architecture))
     prompts = [[index, *PROMPT[:9]] for index in range(6)]
@@ -163,11 +163,12 @@ async def test_the_least_recently_used_prefix_is_evicted_first(llama):
     assert passes == [20, 20, 20, 20]
 
 
-@pytest.fixture(scope="module")
-def tree_and_plain(llama):
-    model = plain_model(llama)
+@pytest.fixture(scope="module", params=["llama", "gpt_oss", "qwen3_5_text"])
+def tree_and_plain(request, tmp_path_factory):
+    folder = make_model(tmp_path_factory.mktemp(request.param), request.param)
+    model = plain_model(folder)
     assert enable_tree_attention(model)
-    return model, plain_model(llama)
+    return model, plain_model(folder)
 
 
 _CALLS = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=10), st.integers(1, 5), st.integers(0, 2))
@@ -176,7 +177,7 @@ _CALLS = st.tuples(st.lists(st.integers(0, 2), min_size=1, max_size=10), st.inte
 @given(st.lists(st.tuples(st.lists(_CALLS, max_size=3), st.booleans()), min_size=1, max_size=6), st.integers(15, 40))
 def test_no_order_of_arrivals_departures_and_evictions_changes_a_logprob(tree_and_plain, script, capacity):
     model, plain = tree_and_plain
-    batcher = Batcher(TreeDecoder(model, capacity), max_batch_size=4)
+    batcher = Batcher(TreeDecoder(model, capacity, 4), max_batch_size=4)
     logprobs, left = {}, set()
 
     def step(arrivals):

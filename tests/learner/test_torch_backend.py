@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from rollmesh.config.learner import AlgorithmConfig
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.models import tree_plan
+from rollmesh.models import head
+from rollmesh.models.tree_attention import plan
 from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
 from rollmesh_learner.backends.base import Batch
@@ -52,9 +53,10 @@ class TestTorchBackend(BackendContract):
     pass
 
 
-@pytest.fixture(scope="module")
-def tree_network(model_folder):
-    return network.Network(plain_model(model_folder), torch.float32, temperature=0.8)
+@pytest.fixture(scope="module", params=["llama", "gpt_oss", "qwen3_5_text"])
+def tree_and_plain(request, tmp_path_factory):
+    folder = make_model(tmp_path_factory.mktemp(request.param), request.param)
+    return network.Network(plain_model(folder), torch.float32, temperature=0.8), plain_model(folder)
 
 
 _IDS = st.lists(st.integers(0, 2), min_size=1, max_size=6)
@@ -64,7 +66,8 @@ _ROLLOUTS = st.lists(st.tuples(_CALLS, st.sampled_from([-1.0, -0.25, 0.5, 2.0]))
 
 @settings(max_examples=60)
 @given(_ROLLOUTS, st.integers(1, 60), st.sampled_from(["importance", "clip"]), st.booleans())
-def test_a_trees_gradient_equals_the_row_by_row_gradient(tree_network, plain, rollouts, budget, kind, recompute):
+def test_a_trees_gradient_equals_the_row_by_row_gradient(tree_and_plain, rollouts, budget, kind, recompute):
+    tree_network, plain = tree_and_plain
     trajectories = [
         Trajectory("r", [sample(plain, prompt, ids, 0.8, shift) for prompt, ids, shift in calls], 0, advantage=value)
         for calls, value in rollouts
@@ -74,8 +77,9 @@ def test_a_trees_gradient_equals_the_row_by_row_gradient(tree_network, plain, ro
     plain_loss(plain, trajectories, objective.algorithm, 0.8).backward()
     tree_network.model.zero_grad()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tree_plan, "BLOCK_QUERIES", 4)
-        patch.setattr(network, "_LOGITS_PER_CHUNK", 5 * VOCAB_SIZE)
+        patch.setattr(plan, "BLOCK_QUERIES", 4)
+        patch.setattr(plan, "LONGEST_RUN", 5)
+        patch.setitem(head.LOGITS_PER_CHUNK, "cpu", 5 * VOCAB_SIZE)
         for tree in micro_batches(trajectories, budget):
             tree_network.backward(
                 tree, lambda at, lp, _, t=tree: policy_loss(objective, t.targets[at], lp)[0], recompute
@@ -94,7 +98,7 @@ def test_each_architecture_takes_the_row_by_row_step(architecture, tmp_path):
     assert_same_weights(exported(backend, tmp_path), plain_training(folder, batch, AlgorithmConfig())[0])
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "mistral"])
+@pytest.mark.parametrize("architecture", ["gpt2", "mixtral", "gemma2", "qwen3_5_text"])
 def test_adapters_merge_into_other_architectures(architecture, tmp_path):
     folder = make_model(tmp_path / "model", architecture)
     backend = TorchBackend(config_for(folder, learner={"lora": {}}))

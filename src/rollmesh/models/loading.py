@@ -51,10 +51,16 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: torch.device, fol
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them in at random, and differently for the engine and the learner.
         raise UsageError(f"{_place(model, folder)} has no weights for {missing[0]} ({len(missing)} missing in all)")
+    avoid_cudnn_attention()
     try:
         return loaded.to(device).eval()
     except torch.OutOfMemoryError:
         raise UsageError(f"{_place(model, folder)} does not fit in the memory of {device}") from None
+
+
+def avoid_cudnn_attention() -> None:
+    """Newer GPUs prefer it, but it builds a graph for each new shape, and nearly every call here has one."""
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def load_tokenizer(model: ModelConfig) -> Any:

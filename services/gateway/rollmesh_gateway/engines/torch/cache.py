@@ -22,7 +22,8 @@ def uncounted(result: str, tokens: int) -> None:
 class PrefixCache:
     """A token trie with a slot for each node. A path is the list of a sequence's slots, which stay while it is held."""
 
-    def __init__(self, capacity: int, count: CountTokens) -> None:
+    def __init__(self, capacity: int, count: CountTokens, on_evict: Callable[[int], None]) -> None:
+        self._on_evict = on_evict
         self._count = count
         self.capacity = capacity
         self._children: dict[tuple[int, int], int] = {}
@@ -83,4 +84,5 @@ class PrefixCache:
         for slot in sorted(oldest.tolist(), reverse=True):
             del self._children[self._edges.pop(slot)]
             self._logits.pop(slot, None)
+            self._on_evict(slot)
             self._free.append(slot)

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollmesh.models.attention import Indices, Keys, additive_mask, attend, take
 from rollmesh.models.prefixes import shared_length
+from rollmesh.models.tree_attention.interface import Attention, Indices, Keys, take
+from rollmesh.models.tree_attention.masked import additive_mask, attend
 
 # Costs, in units of one query's score against one key.
 _BLOCK_COST = 1500
@@ -29,6 +30,10 @@ class Run:
         return self.path[-len(self.ids) :]
 
     @property
+    def parent(self) -> int | None:
+        return int(self.path[-len(self.ids) - 1]) if len(self.path) > len(self.ids) else None
+
+    @property
     def positions(self) -> Indices:
         return np.arange(len(self.path) - len(self.ids), len(self.path))
 
@@ -41,11 +46,11 @@ class Block:
     keys: Keys
     mask: Tensor | None
 
-    def attend(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
-        return attend(query, take(keys, self.keys), take(values, self.keys), self.mask, scale)
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        return attend(query, take(keys, self.keys), take(values, self.keys), self.mask, attention)
 
 
-def plan_blocks(runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -> list[Block]:
+def plan_blocks(runs: Sequence[Run], window: int | None, device: torch.device, dtype: torch.dtype) -> list[Block]:
     """Blocks for runs that are sorted by path. Neighbours share one, and read their common prefix once, if it pays."""
     groups: list[list[Run]] = []
     queries = keys = 0
@@ -58,18 +63,18 @@ def plan_blocks(runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -
         else:
             groups.append([run])
             queries, keys = len(run.ids), len(run.path)
-    return [_block(group, device, dtype) for group in groups]
+    return [_block(group, window, device, dtype) for group in groups]
 
 
 def _cost(queries: int, keys: int) -> int:
     return _BLOCK_COST + keys * (_KEY_COST + queries)
 
 
-def _block(runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -> Block:
+def _block(runs: Sequence[Run], window: int | None, device: torch.device, dtype: torch.dtype) -> Block:
     end = max(int(run.path.max()) for run in runs) + 1
     needed = np.zeros(end, np.bool_)
     for run in runs:
-        needed[run.path] = True
+        needed[run.path[-(len(run.ids) + window - 1) :] if window else run.path] = True
     slots = np.flatnonzero(needed)
     keys: Keys
     if end - slots[0] <= _MAX_SPREAD * len(slots):
@@ -81,7 +86,8 @@ def _block(runs: Sequence[Run], device: torch.device, dtype: torch.dtype) -> Blo
     for run in runs:
         depth = np.full(end, len(run.path))
         depth[run.path] = np.arange(len(run.path))
-        rows.append(depth[slots] <= run.positions[:, None])
+        distance = run.positions[:, None] - depth[slots]
+        rows.append((distance >= 0) & (distance < window) if window else distance >= 0)
     visible = np.concatenate(rows)
     sees_all = len(visible) == 1 and visible.all()
     return Block(len(visible), keys, None if sees_all else additive_mask(visible, device, dtype))

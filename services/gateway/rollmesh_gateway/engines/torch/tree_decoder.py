@@ -1,30 +1,33 @@
 """Decoding all replies in one forward pass, over a shared tree of cached prefixes."""
 
 from collections.abc import Sequence
-from itertools import count
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rollmesh.models.attention import Indices
+from rollmesh.models.tree_attention.interface import Indices
+from rollmesh.models.tree_attention.mixers import Mixer
 from rollmesh_gateway.engines.torch.cache import CountTokens, PrefixCache, uncounted
-from rollmesh_gateway.engines.torch.planning import Run, plan_blocks
+from rollmesh_gateway.engines.torch.pass_plan import PassPlan, Pools
+from rollmesh_gateway.engines.torch.planning import Run
 from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.snapshots import Snapshots
 
 # A long prompt goes in pieces, which bounds memory and the wait of replies that are streaming.
-_PREFILL_TOKENS = 512
+_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 class TreeDecoder:
-    def __init__(self, model: Any, cache_tokens: int, count: CountTokens = uncounted) -> None:
-        self._count = count
+    def __init__(self, model: Any, cache_tokens: int, max_batch_size: int, count: CountTokens = uncounted) -> None:
         self._model = model
-        self._cache = PrefixCache(cache_tokens, count)
-        self._paths: dict[Reply, list[int]] = {}
-        self._pool: list[tuple[Tensor, Tensor]] = []
-        """Each layer's keys and values, as [1, heads, slots, head size]."""
+        self._cache_tokens = cache_tokens
+        self._max_batch_size = max_batch_size
+        self._count = count
+        self._recurrent = any(isinstance(layer, Mixer) for layer in model.modules())
+        self._pools = Pools(cache_tokens)
+        self.clear()
 
     def known(self, reply: Reply) -> Tensor | None:
         path = self._follow(reply)
@@ -41,8 +44,10 @@ class TreeDecoder:
         self._cache.release(self._paths.pop(reply, []))
 
     def clear(self) -> None:
-        self._cache = PrefixCache(self._cache.capacity, self._count)
-        self._paths.clear()
+        # One state for each reply under way, and as many for the prompts and replies before.
+        self._snapshots = Snapshots(2 * self._max_batch_size)
+        self._cache = PrefixCache(self._cache_tokens, self._count, self._snapshots.forget)
+        self._paths: dict[Reply, list[int]] = {}
 
     def _follow(self, reply: Reply) -> list[int]:
         path = self._paths.setdefault(reply, [])
@@ -54,22 +59,25 @@ class TreeDecoder:
         runs: list[Run] = []
         tips: dict[Reply, int] = {}
         computed: set[int] = set()
-        prefill = _PREFILL_TOKENS
+        prefill = _PREFILL_TOKENS[self._model.device.type]
         for index, reply in enumerate(replies):
             path = self._follow(reply)
-            if len(path) < len(reply.ids):
-                ids = reply.ids[len(path) : len(path) + prefill + 1]
-                if not self._make_room(len(ids), replies[index + 1 :]):
-                    break
+            start = min(len(path), len(reply.ids) - 1)
+            if self._recurrent:
+                start = self._snapshots.resume_at(path, start)
+            ids = reply.ids[start : start + prefill + 1]
+            if start < len(path):
+                # Its keys are cached, but not the logits or the state after them. Another run may be getting those.
+                ids = [] if path[start] in computed else ids[: len(path) - start]
+            elif self._make_room(len(ids), replies[index + 1 :]):
                 self._cache.grow(path, ids)
-                prefill -= len(ids) - 1
             else:
-                # Its keys are cached, but the logits after them are not.
-                ids = [] if path[-1] in computed else reply.ids[-1:]
+                break
             if ids:
-                runs.append(Run(ids, np.array(path)))
-                computed.update(path[-len(ids) :])
-            if len(path) == len(reply.ids):
+                runs.append(Run(ids, np.array(path[: start + len(ids)])))
+                computed.update(path[start : start + len(ids)])
+                prefill -= len(ids) - 1
+            if len(path) == len(reply.ids) and path[-1] in computed:
                 tips[reply] = path[-1]
         return sorted(runs, key=lambda run: run.path.tobytes()), tips
 
@@ -81,34 +89,19 @@ class TreeDecoder:
         return self._cache.has_room(tokens)
 
     def _compute(self, runs: Sequence[Run], wanted: set[int]) -> dict[int, Tensor]:
-        device, dtype = self._model.device, self._model.dtype
+        device = self._model.device
 
         def tensor(parts: Sequence[Indices | Sequence[int]]) -> Tensor:
             return torch.from_numpy(np.concatenate(parts, dtype=np.int64)).to(device)
 
-        slots, layers = tensor([run.slots for run in runs]), count()
-        blocks = plan_blocks(runs, device, dtype)
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            pool = self._store(next(layers), slots, key, value)
-            queries = zip(blocks, query.split([block.queries for block in blocks], dim=2), strict=True)
-            return torch.cat([block.attend(part, *pool, scale) for block, part in queries], dim=2)
-
-        rows = {slot: row for row, slot in enumerate(slots.tolist()) if slot in wanted}
+        slots = np.concatenate([run.slots for run in runs]).tolist()
+        rows = {slot: row for row, slot in enumerate(slots) if slot in wanted}
         logits = self._model(
             input_ids=tensor([run.ids for run in runs])[None],
             position_ids=tensor([run.positions for run in runs])[None],
-            tree_plan=attention,
+            tree_plan=PassPlan(runs, self._pools, self._snapshots, device),
             logits_to_keep=torch.tensor(list(rows.values()), dtype=torch.int64, device=device),
             use_cache=False,
         ).logits[0]
         # A view would keep the whole pass's logits alive in the cache.
         return {slot: row.to(torch.float32, copy=True) for slot, row in zip(rows, logits, strict=True)}
-
-    def _store(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        if layer == len(self._pool):
-            # Memory is touched only as it fills. Slots are first used in order, so no block reads an unwritten one.
-            keys, values = (new.new_empty(1, new.shape[1], self._cache.capacity, new.shape[3]) for new in (key, value))
-            self._pool.append((keys, values))
-        keys, values = self._pool[layer]
-        return keys.index_copy_(2, slots, key), values.index_copy_(2, slots, value)

@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rollmesh.models.logprobs import chosen_logprobs, score
-from rollmesh.models.support import enable_tree_attention
-from rollmesh.models.tree_plan import tree_inputs
+from rollmesh.models.head import chunked_logprobs, has_separable_head, head_of
+from rollmesh.models.logprobs import score
+from rollmesh.models.tree_attention.layers import tree_inputs
+from rollmesh.models.tree_attention.support import check_kernel, enable_tree_attention
 from rollmesh_learner.tree import PrefixTree
-
-_LOGITS_PER_CHUNK = 1 << 25
 
 TokenLoss = Callable[[slice, Tensor, Tensor], Tensor]
 """Gives the loss of a slice of a tree's targets, from their logprobs and entropies."""
@@ -25,15 +24,12 @@ TokenLoss = Callable[[slice, Tensor, Tensor], Tensor]
 class Network:
     def __init__(self, model: Any, compute_dtype: torch.dtype, temperature: float) -> None:
         self.model = model
-        self.takes_trees = enable_tree_attention(model)
         self._dtype = compute_dtype
         self._temperature = temperature
         self._shape = model.config.get_text_config()
-        self._head = _separable_head(model)
-        embedding = model.get_input_embeddings()
-        if self._head and self._head.weight is embedding.weight and model.device.type == "cpu":
-            # The head's gradient comes first, so the input's few rows are added to it, and need no table of their own.
-            embedding.sparse = True
+        self._prepare()
+        if self.takes_trees and self._device.type == "cuda":
+            check_kernel(model, self._device, compute_dtype)
 
     def activation_bytes(self, tokens: int) -> int:
         """Roughly what a forward pass keeps for the backward pass."""
@@ -49,64 +45,66 @@ class Network:
     @torch.no_grad()
     def logprobs(self, tree: PrefixTree) -> Tensor:
         """One for each target."""
-        return torch.cat([logprobs for _, logprobs, _ in self._chunks(tree, self._states(tree))])
+        return self._forward(tree)[0]
 
     def backward(self, tree: PrefixTree, loss: TokenLoss, recompute: bool) -> None:
-        """Add the loss's gradient to the parameters'. Each chunk of logits is gone before the next is made."""
+        """Add the loss's gradient to the parameters'."""
         with self._recomputing(recompute):
-            states = self._states(tree)
-        cut = states.detach().requires_grad_()
-        for which, logprobs, entropy in self._chunks(tree, cut):
-            loss(which, logprobs, entropy).backward()
-        states.backward(cut.grad)
+            logprobs, entropy = self._forward(tree)
+        loss(slice(None), logprobs, entropy).backward()
 
-    def _states(self, tree: PrefixTree) -> Tensor:
-        """What the head reads, for each node that predicts a target."""
-        device = self.model.device
-        nodes = torch.from_numpy(np.unique(tree.targets.nodes)).to(device)
-        inputs = tree_inputs(tree.ids, tree.positions, device, self._dtype)
-        with self._autocast():
-            if self._head:
-                states: Tensor = self.model.base_model(**inputs)[0][0, nodes]
-                return states
-            logits: Tensor = self.model(**inputs, logits_to_keep=nodes).logits[0]
-        return logits if len(logits) == len(nodes) else logits[nodes]
+    def _prepare(self) -> None:
+        model = self.model
+        self._device: torch.device = model.device
+        self.takes_trees = enable_tree_attention(model)
+        self._separable = has_separable_head(model)
+        embedding = model.get_input_embeddings()
+        if self._separable and model.get_output_embeddings().weight is embedding.weight and self._device.type == "cpu":
+            # The head's gradient comes first, so the input's few rows are added to it, and need no table of their own.
+            embedding.sparse = True
 
-    def _chunks(self, tree: PrefixTree, states: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        rows = np.unique(tree.targets.nodes, return_inverse=True)[1]
-        size = max(1, _LOGITS_PER_CHUNK // self._shape.vocab_size)
-        for start in range(0, len(states), size):
-            which = slice(*np.searchsorted(rows, [start, start + size]))
+    def _forward(self, tree: PrefixTree) -> tuple[Tensor, Tensor]:
+        """Each target's logprob, and the entropy at its place."""
+        model = self.model
+        predicting, rows = np.unique(tree.targets.nodes, return_inverse=True)
+        nodes = torch.from_numpy(predicting).to(self._device)
+        inputs = tree_inputs(model, tree.ids, tree.positions, self._device)
+
+        def chunked(logits_of: Callable[[Tensor], Tensor], states: Tensor) -> tuple[Tensor, Tensor]:
+            ids, temperature = tree.targets.ids, self._temperature
+            return chunked_logprobs(logits_of, states, rows, ids, temperature, self._shape.vocab_size)
+
+        def by_parts() -> tuple[Tensor, Tensor]:
             with self._autocast():
-                logits = self._head(states[start : start + size]) if self._head else states[start : start + size]
-            at, ids = (torch.tensor(x, device=states.device) for x in (rows[which] - start, tree.targets.ids[which]))
-            yield which, *chosen_logprobs(logits, at, ids, self._temperature)
+                states = model.base_model(**inputs)[0].squeeze(0).index_select(0, nodes)
+            head = model.get_output_embeddings()
+            return self._within(head, lambda states: chunked(head_of(model, self._dtype), states), states)
+
+        if self._separable:
+            return self._within(model, by_parts)
+        with self._autocast():
+            logits = model(**inputs, logits_to_keep=nodes).logits.squeeze(0)
+        return chunked(lambda part: part, logits if len(logits) == len(nodes) else logits[nodes])
+
+    def _within(
+        self, module: Any, work: Callable[..., tuple[Tensor, Tensor]], *inputs: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Do work that reads a module's parameters, and is not its forward pass."""
+        return work(*inputs)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.model.device.type, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
+        # Its cache would hold a copy of every weight until the pass ends.
+        half = self._dtype == torch.bfloat16
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
     @contextmanager
     def _recomputing(self, enabled: bool) -> Iterator[None]:
         """The switch that transformers has for this works only in training mode, which would turn dropout on."""
         layers = [layer for layer in self.model.modules() if enabled and isinstance(layer, GradientCheckpointingLayer)]
         for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
         try:
             yield
         finally:
             for layer in layers:
                 del layer.forward
-
-
-@torch.no_grad()
-def _separable_head(model: Any) -> torch.nn.Module | None:
-    """The output layer, unless the model does more to its logits, such as scaling or capping them."""
-    head: torch.nn.Module | None = model.get_output_embeddings()
-    if head is None or model.base_model is model:
-        return None
-    ids = torch.arange(1, 3, device=model.device)[None]
-    states = model.base_model(input_ids=ids, use_cache=False)[0]
-    if states.shape[-1] != getattr(head, "in_features", None):
-        return None
-    logits, whole = head(states.to(model.dtype)).float(), model(input_ids=ids, use_cache=False).logits.float()
-    return head if torch.equal(logits, whole) else None

@@ -16,10 +16,9 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.models.attention import TREE_ATTENTION
 from rollmesh.models.logprobs import chosen_logprobs
-from rollmesh.models.support import enable_tree_attention
-from rollmesh.models.tree_plan import tree_inputs
+from rollmesh.models.tree_attention.layers import follow_plans, tree_inputs
+from rollmesh.models.tree_attention.support import enable_tree_attention
 from rollmesh_learner.backends.torch.lora import adapters_off, add_adapters
 from rollmesh_learner.backends.verl.balance import Share
 from rollmesh_learner.backends.verl.settings import MODEL_TYPE
@@ -82,8 +81,8 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
         verdict = [enable_tree_attention(model) if self.rank == 0 else False]
         distributed.broadcast_object_list(verdict)
         self.takes_trees = verdict[0]
-        if self.takes_trees:
-            model.set_attn_implementation(TREE_ATTENTION)
+        if self.takes_trees and self.rank:
+            follow_plans(model)
         if lora := self._config.learner.lora:
             add_adapters(model, lora, self._config.train.seed)
         return model
@@ -117,7 +116,7 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
 
     def _logits(self, model: Any, ids: Indices, positions: Indices, nodes: Indices) -> Tensor:
         dtype = self._autocast_dtype
-        inputs = tree_inputs(ids, positions, self._device, dtype)
+        inputs = tree_inputs(model, ids, positions, self._device)
         with torch.autocast(get_device_name(), torch.bfloat16, enabled=dtype == torch.bfloat16):
             logits: Tensor = model(**inputs, logits_to_keep=self._tensor(nodes)).logits.squeeze(0)
         return logits if len(logits) == len(nodes) else logits[self._tensor(nodes)]

@@ -5,26 +5,16 @@ exactly. Given the joined output and log-sum-exp, its backward pass gives each p
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rollmesh.models.attention import Keys, take
+from rollmesh.models.tree_attention.interface import Keys, take
+from rollmesh.models.tree_attention.masked import Block
 
 # From this many queries on, the kernel uses its largest tiles.
 _MANY_QUERIES = 768
-
-
-@dataclass(frozen=True)
-class Block:
-    queries: slice
-    shared: Keys | None
-    """Every query sees these."""
-    own: Keys
-    mask: Tensor | None
-    """Added to the scores of `own`, as [queries, keys]. Without one, they are the queries themselves, and causal."""
 
 
 def can_split(query: Tensor, value: Tensor) -> bool:
