@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: install demo test check test-slow test-compat test-remote test-gpu-stack test-cluster bench stubs docs surface
+.PHONY: install demo test check test-slow test-compat test-remote test-gpu-stack test-cuda test-cluster bench stubs docs surface
 
 install: .venv/installed
 
@@ -48,6 +48,11 @@ test-remote: .venv/installed-dev
 
 test-gpu-stack:
 	PYTHON=$(PYTHON) scripts/test-gpu-stack
+
+# It installs nothing, so that it works with no network: any Python with torch and transformers will do.
+test-cuda:
+	PYTHONPATH=src:services/gateway:services/learner $(firstword $(CUDA_PYTHON) $(wildcard $(BIN)/python) $(PYTHON)) \
+		-m benchmarks.cuda $(ARGS)
 
 test-cluster: .venv/installed-dev
 	scripts/test-cluster
