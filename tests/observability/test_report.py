@@ -38,6 +38,7 @@ def test_train_ends_with_a_report_of_the_run(finished):
         r"Before training .*val question 0.* After step 6 .*val question 0", section(page, "before-and-after")
     )
     assert re.search(r"rollouts [\d. mins]+ \d+%", section(page, "time"))
+    assert re.search(r"CPU: sampler and learner( [\d. mins]+ \(\d+%\)){4}$", section(page, "devices"))
     assert "exception agent 2 ValueError: <img" in section(page, "failures")
     unsolved = section(page, "never-solved")
     assert re.findall(r"(train|held_out) (\d+) n:", unsolved) == [("held_out", "1"), ("train", "4")]

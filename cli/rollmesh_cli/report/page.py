@@ -14,8 +14,10 @@ from rollmesh.client import Client, Rollout, RolloutDetail
 from rollmesh.errors import UsageError
 from rollmesh.messages import as_text, message_text
 from rollmesh.run_folder import RunFolder, write_text
+from rollmesh.usage import Usage
 from rollmesh_cli.conversations import policy_calls
 from rollmesh_cli.report.curves import Curves
+from rollmesh_cli.report.devices import device_times
 from rollmesh_cli.report.tally import Tally, TaskRecord
 from rollmesh_cli.terminal import duration, harmless, number
 
@@ -67,6 +69,7 @@ def _page(
         tally=tally,
         curves=curves,
         phases=_phases(folder),
+        devices=device_times(Usage.read(folder)) if folder else [],
         causes=[(tally.examples[cause], count) for cause, count in tally.causes.most_common(_ROWS)],
         solved=f"{solved:g}",
         unsolved_count=len(unsolved),

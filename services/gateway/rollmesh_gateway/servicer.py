@@ -78,7 +78,7 @@ class GatewayServicer(RecordsServicer):
         check_own(context, [request.attempt_id])
         return pb.GetHeldTimeResponse(seconds=self._attempts.held_seconds(request.attempt_id))
 
-    async def GetEngineUsage(self, request: "pb.GetEngineUsageRequest", context: Context) -> "pb.GetEngineUsageResponse":
+    async def GetEngineUsage(self, request: pb.GetEngineUsageRequest, context: Context) -> pb.GetEngineUsageResponse:
         if not isinstance(self._policy, PolicyModel):
             return pb.GetEngineUsageResponse()
         return pb.GetEngineUsageResponse(sampling_seconds=self._policy.sampling.seconds, devices=self._policy.devices)

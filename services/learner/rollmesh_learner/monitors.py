@@ -12,6 +12,7 @@ from rollmesh_learner.progress import Progress
 from rollmesh_learner.rollouts import Group, Rollouts
 from rollmesh_learner.step_trace import step_spans
 from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.usage import measuring_usage
 from rollmesh_learner.wandb_log import WandbLog
 
 if TYPE_CHECKING:
@@ -44,7 +45,8 @@ async def open_monitors(config: Config, rollouts: Rollouts, progress: Progress) 
     wandb = WandbLog(config, config.wandb, rollouts, progress.notify) if config.wandb else None
     with open_collector(config.run.dir.name) as collector:
         try:
-            yield Monitors(progress, collector, wandb)
+            async with measuring_usage(config, rollouts.gateway, progress):
+                yield Monitors(progress, collector, wandb)
         finally:
             if wandb:
                 await wandb.close()
