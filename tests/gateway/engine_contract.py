@@ -9,10 +9,14 @@ import json
 from contextlib import aclosing
 
 import pytest
+import torch
 import transformers
 
 from rollmesh.errors import RollmeshError
+from rollmesh.models.weights import outgoing
+from rollmesh.transfer.sender import BUCKET_BYTES
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Sampling
+from tests.streams import offered
 from tests.tiny_models import changed_copy, plain_distributions, plain_fingerprint, plain_logprobs, plain_model
 
 # Longer than the block that any engine's prefix cache works in.
@@ -38,10 +42,24 @@ def assert_sampled_from(model, prompt, reply, temperature=1.0):
     assert reply.logprobs == pytest.approx(plain_logprobs(model, prompt, reply.ids, temperature).tolist(), abs=1e-3)
 
 
+def stream_of(model, between=lambda tensors: tensors, **sender):
+    """A model's weights on offer. `between` may meddle with the tensors on their way out."""
+
+    def tensors(order):
+        parameters = ((name, value.to(getattr(torch, order.dtype))) for name, value in model.named_parameters())
+        return between(outgoing(model, parameters, order.checkpoint_format))
+
+    return offered(tensors, **sender)
+
+
 class EngineContract:
     @pytest.fixture
     def plain(self, model_folder):
         return plain_model(model_folder)
+
+    @pytest.fixture
+    def small_buckets(self, monkeypatch):
+        monkeypatch.setitem(BUCKET_BYTES, "cpu", 4096)
 
     async def test_it_knows_the_models_limits(self, engine, plain):
         assert engine.vocab_size == plain.config.vocab_size
@@ -122,6 +140,31 @@ class EngineContract:
         assert (loaded.dtype, loaded.value) == ("float32", plain_fingerprint(changed))
         assert restored.value == plain_fingerprint(model_folder)
         assert_sampled_from(plain, PROMPT, await complete(engine, PROMPT, seed=7))
+
+    async def test_streamed_weights_are_served_whole_after_a_stream_that_broke(
+        self, engine, plain, model_folder, tmp_path, small_buckets
+    ):
+        changed = changed_copy(model_folder, tmp_path / "changed")
+        new = plain_model(changed)
+
+        def spoiled(tensors):
+            for name, value in tensors:
+                yield name, value * float("nan") if name.endswith("1.self_attn.v_proj.weight") else -value
+
+        await complete(engine, PROMPT)
+        try:
+            async with stream_of(new, spoiled) as stream:
+                with pytest.raises(RollmeshError, match=r"v_proj\.weight is not finite"):
+                    await engine.load(stream)
+            async with stream_of(new) as stream:
+                loaded = await engine.load(stream)
+                replies = await asyncio.gather(complete(engine, PROMPT), complete(engine, PROMPT))
+        finally:
+            await engine.load(None)
+        assert (loaded.dtype, loaded.value) == ("float32", plain_fingerprint(changed))
+        for reply in replies:
+            assert_sampled_from(new, PROMPT, reply)
+        assert_sampled_from(plain, PROMPT, await complete(engine, PROMPT))
 
     async def test_half_written_weights_are_refused(self, engine, model_folder, tmp_path):
         file = changed_copy(model_folder, tmp_path / "torn") / "model.safetensors"

@@ -6,6 +6,7 @@ import os
 import sys
 import uuid
 import zlib
+from dataclasses import asdict
 
 from aiohttp import web
 
@@ -21,8 +22,26 @@ def logprob(weights):
     return -bits(weights) / 2**32
 
 
+class Gpu:
+    """A ledger of who holds memory. vLLM's weights fit beside the learner, and its KV cache does not."""
+
+    def __init__(self):
+        self.held, self.faults = set(), []
+
+    def take(self, *parts):
+        self.held.update(parts)
+        if {"learner", "kv_cache"} <= self.held:
+            self.faults.append(f"out of memory for {parts}")
+
+    def free(self, *parts):
+        self.held.difference_update(parts)
+
+
 class FakeVllm:
+    """It refuses the calls that would crash a real server or have it sample noise, and notes them as faults."""
+
     def __init__(self, key=KEY):
+        self.gpu = Gpu()
         self.key, self.port, self.logprobs_mode = key, 0, "processed_logprobs"
         self.prompts, self.controls = [], []
         self.stall_after = self.omits = self.error_code = self.unreadable = self.tokens_to_live = None
@@ -42,10 +61,13 @@ class FakeVllm:
 
     async def start(self, socket=None):
         self.weights, self.instance = "whatever it started with", uuid.uuid4().hex
+        self.paused = False
+        self.gpu.take("weights", "kv_cache")
         app = web.Application(middlewares=[self._guard])
         app.router.add_post("/inference/v1/generate", self._generate)
-        app.router.add_post("/collective_rpc", self._load)
-        app.router.add_route("*", "/{route:health|pause|resume}", self._accept)
+        app.router.add_post("/collective_rpc", self._on_workers)
+        app.router.add_post("/{route:pause|resume|sleep|wake_up}", self._control)
+        app.router.add_get("/{route:health|is_sleeping}", self._state)
         app.on_response_prepare.append(self._name)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01)
         await self._runner.setup()
@@ -56,6 +78,7 @@ class FakeVllm:
 
     async def die(self):
         await self._runner.cleanup()
+        self.gpu.free("weights", "kv_cache")
 
     async def freeze(self):
         self.frozen = True
@@ -66,7 +89,7 @@ class FakeVllm:
             await asyncio.Future()
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return web.Response(status=401)
-        if request.path in ("/pause", "/collective_rpc", "/resume"):
+        if request.path in ("/pause", "/collective_rpc", "/resume", "/sleep", "/wake_up"):
             self.controls.append(request.path)
         return await handler(request)
 
@@ -74,21 +97,66 @@ class FakeVllm:
         if self.key:
             response.headers["x-rollmesh-instance"] = self.instance
 
-    async def _accept(self, request):
-        return web.json_response({})
+    def _require(self, condition, fault):
+        if not condition:
+            self.gpu.faults.append(fault)
+            raise web.HTTPInternalServerError(text=fault)
 
-    async def _load(self, request):
-        (path,) = (await request.json())["args"]
+    async def _state(self, request):
+        return web.json_response({"is_sleeping": self.paused})
+
+    async def _control(self, request):
+        if request.path == "/sleep":
+            self._require(request.query["level"] == "2", "weights were parked that will never be used")
+            self.weights = None
+            self.gpu.free("weights", "kv_cache")
+        if request.path == "/wake_up":
+            self.gpu.take(request.query["tags"])
+        whole = {"weights", "kv_cache"} <= self.gpu.held
+        self._require(whole or request.path != "/resume", "resumed in its sleep")
+        self.paused = request.path == "/pause" or not whole
+        return web.Response()
+
+    async def _on_workers(self, request):
+        call = await request.json()
+        self._require(self.paused and "weights" in self.gpu.held, f"{call['method']} while sampling or asleep")
+        results = await asyncio.to_thread(getattr(self, call["method"]), *call["args"])
+        return web.json_response({"results": results})
+
+    def rollmesh_listen(self, prefix):
+        import torch
+
+        from rollmesh.transfer.receiver import Receiver
+
+        self._receiver = Receiver(torch.device("cpu"), torch.float32)
+        return [{**asdict(self._receiver.listen(prefix)), "dtype": "float32"}]
+
+    def rollmesh_receive(self):
+        """A stream's last tensor names the weights."""
+        from rollmesh.transfer.stream import TransferError
+
+        try:
+            for name, _ in self._receiver.receive():
+                self.weights = name
+        except TransferError as error:
+            self.weights = None
+            return [{"broken": str(error)}]
+        return self._report(self._receiver.fingerprint)
+
+    def rollmesh_load(self, path):
         if path == self.unreadable:
-            return web.json_response({"results": [{"refused": "cut short"}]})
+            return [{"refused": "cut short"}]
         if not self.ignores_updates:
             self.weights = path
+        return self._report(bits(self.weights))
+
+    def _report(self, fingerprint):
         worker = {"dtype": "float32", "context_length": 512, "vocab_size": 1000, "logprobs_mode": self.logprobs_mode}
-        shares = [bits(self.weights) - 2**64 - 7, 7]
-        return web.json_response({"results": [{**worker, "bits": str(share)} for share in shares]})
+        return [{**worker, "bits": str(share)} for share in (fingerprint - 2**64 - 7, 7)]
 
     async def _generate(self, request):
         body = await request.json()
+        self._require(self.weights and not self.paused, "sampled with no weights, or in a pause")
         self.prompts.append(prompt := body["token_ids"])
         if not body.get("stream"):
             scores = [{token: {"logprob": logprob(self.weights)}} for token in prompt[1:]]

@@ -68,6 +68,8 @@ class ScriptedEngine:
         self.load_gate = None
         self.load_error = None
         self.fingerprint = 7
+        self.takes_streams = True
+        self.sleeps = 0
 
     async def start(self):
         pass
@@ -103,6 +105,10 @@ class ScriptedEngine:
         if self.load_error:
             raise self.load_error
         return Fingerprint("float32", self.fingerprint)
+
+    async def sleep(self):
+        assert not self.running
+        self.sleeps += 1
 
     async def score(self, ids):
         return [-1.0] * (len(ids) - 1)
@@ -167,10 +173,10 @@ class Client:
     async def chat(self, messages=HELLO, attempt=None, **body):
         return await self.request(CHAT, {"model": "any", "messages": messages} | body, attempt=attempt)
 
-    async def update(self, version, folder="", probe_ids=()):
+    async def update(self, version, folder="", probe_ids=(), stream=""):
         policy = pb.Policy(version=version, id=f"v{version}")
         return await self.admin.UpdateWeights(
-            pb.UpdateWeightsRequest(policy=policy, folder=str(folder), probe_ids=probe_ids)
+            pb.UpdateWeightsRequest(policy=policy, folder=str(folder), probe_ids=probe_ids, stream=str(stream))
         )
 
     async def records(self, attempt=None, whole=True):

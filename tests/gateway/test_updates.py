@@ -7,6 +7,7 @@ import pytest
 
 from rollmesh.v1 import gateway_pb2 as pb
 from tests.gateway.harness import CHAT, HELLO, ScriptedEngine, running_gateway, until
+from tests.streams import offered
 
 
 async def versions(client):
@@ -173,3 +174,42 @@ async def test_restarted_gateway_serves_the_current_weights_or_nothing(tmp_path,
             await client.update(4)
             await call
             assert await versions(client) == [[4]]
+
+
+@pytest.mark.parametrize("on_offer", [True, False])
+async def test_restarted_gateway_asks_the_learner_for_streamed_weights_again(tmp_path, on_offer):
+    async with offered(lambda order: []) as stream:
+        async with running_gateway(tmp_path, ScriptedEngine()) as client:
+            await client.update(3, stream=stream.socket)
+        if not on_offer:
+            stream.socket.unlink()
+        async with running_gateway(tmp_path, engine := ScriptedEngine(), update=False) as client:
+            if on_offer:
+                await client.chat()
+                assert (await versions(client), engine.loaded) == ([[3]], [stream])
+            else:
+                (await held_call(client)).cancel()
+                assert not engine.loaded
+
+
+@pytest.mark.parametrize("far", ["learner", "engine"])
+async def test_stream_that_is_out_of_reach_is_refused_and_changes_nothing(tmp_path, far):
+    engine = ScriptedEngine()
+    engine.takes_streams = far != "engine"
+    async with offered(lambda order: []) as stream, running_gateway(tmp_path, engine) as client:
+        with pytest.raises(grpc.aio.AioRpcError) as refusal:
+            await client.update(1, stream=tmp_path / "elsewhere" if far == "learner" else stream.socket)
+        await client.chat()
+        assert (refusal.value.code(), await versions(client)) == (grpc.StatusCode.UNIMPLEMENTED, [[0]])
+
+
+async def test_calls_wait_through_a_sleep_and_the_same_update_ends_it(tmp_path):
+    engine = ScriptedEngine(["Old ", asyncio.Event()], "new")
+    async with running_gateway(tmp_path, engine) as client:
+        running = asyncio.create_task(client.chat())
+        await until(lambda: engine.running)
+        await client.admin.Sleep(pb.SleepRequest())
+        later = await held_call(client)
+        await client.update(0)
+        assert [(await call).status for call in (running, later)] == [200, 200]
+    assert (engine.sleeps, engine.loaded) == (1, [None, None])

@@ -1,18 +1,26 @@
 """The vllm engine's routing, failover and weight keeping, against fake servers."""
 
 import asyncio
+import os
+import signal
 import sys
-from contextlib import AsyncExitStack, aclosing
+from contextlib import AsyncExitStack, aclosing, nullcontext
 from pathlib import Path
 
 import pytest
+import torch
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError
+from rollmesh.gpus import is_learners_turn, learners_turn
+from rollmesh.transfer.links import SharedSlot
+from rollmesh.transfer.stream import LinkError
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Fingerprint, Sampling
 from rollmesh_gateway.engines.vllm import VllmEngine, pool
 from rollmesh_gateway.engines.vllm.plugins.rollmesh_vllm_guard import Guard
 from tests.gateway.fake_vllm import KEY, MASKED, FakeVllm, bits, logprob
+from tests.gateway.harness import until
+from tests.streams import offered
 
 PROMPT = [1, 2, 3]
 NEW = Path("/weights/1")
@@ -35,6 +43,7 @@ def impatient(monkeypatch):
 async def servers():
     async with FakeVllm() as first, FakeVllm() as second:
         yield first, second
+    assert first.gpu.faults == second.gpu.faults == []
 
 
 @pytest.fixture
@@ -188,6 +197,74 @@ async def test_folder_that_one_replica_cannot_read_leaves_them_all_on_the_old_we
     assert all(one == sampled_by("base") for one in await until_used(engine, servers[0]))
 
 
+def stream_named(name, value=1.0):
+    return offered(lambda order: [("half", torch.ones(3)), (name, torch.full([2], value, dtype=torch.float64))])
+
+
+async def test_one_stream_reaches_every_replica_and_later_one_that_returns(start, servers):
+    engine, orders = await start(servers), []
+    async with offered(lambda order: orders.append(order) or [("new", torch.ones(1))]) as stream:
+        assert await engine.load(stream) == Fingerprint("float32", 0x3F800000)
+        await servers[0].die()
+        await servers[0].start()
+        await until(lambda: len(orders) == 2)
+        assert all(one == sampled_by("new") for one in await until_used(engine, servers[0]))
+    assert [len(order.receivers) for order in orders] == [2, 1]
+
+
+async def test_replica_that_returns_while_the_learner_trains_waits_for_the_next_weights(start, servers):
+    engine = await start(servers)
+    async with stream_named("first") as stream:
+        await engine.load(stream)
+    await servers[0].die()
+    await servers[0].start()
+    assert [await reply(engine) for _ in range(4)] == [sampled_by("first")] * 4
+    await until(lambda: len(engine._pool._connected()) == 2)
+    async with stream_named("second") as stream:
+        await engine.load(stream)
+    assert (await until_used(engine, servers[0]))[-1] == sampled_by("second")
+
+
+async def test_call_does_not_wait_for_weights_that_are_gone_for_good(start, servers):
+    engine = await start(servers[:1])
+    async with stream_named("first") as stream:
+        await engine.load(stream)
+    await servers[0].die()
+    call = asyncio.create_task(reply(engine, json_schema={}))
+    await servers[0].start()
+    stream.superseded = True
+    with pytest.raises(EngineError, match="no longer has"):
+        await call
+
+
+async def test_broken_stream_is_served_by_no_replica_and_costs_no_restart(start, servers):
+    engine = await start(servers)
+    async with stream_named("first") as stream:
+        await engine.load(stream)
+    async with stream_named("bad", float("inf")) as stream:
+        with pytest.raises(RollmeshError, match="bad is not finite"):
+            await engine.load(stream)
+    assert [(one.connected, one.serving) for one in engine._pool._turns] == [(True, False)] * 2
+    with pytest.raises(RollmeshError, match="does not offer"):
+        await engine.load(stream)
+    async with stream_named("second") as stream:
+        await engine.load(stream)
+    assert await reply(engine) == sampled_by("second")
+
+
+async def test_stream_that_reaches_no_replica_is_blamed_on_the_link_and_a_folder_follows(start, servers, monkeypatch):
+    def refused(*_):
+        raise PermissionError("no shared memory here")
+
+    engine = await start(servers)
+    monkeypatch.setattr(SharedSlot, "in_host_memory", refused)
+    async with stream_named("first") as stream:
+        with pytest.raises(LinkError, match="no shared memory here"):
+            await engine.load(stream)
+    await engine.load(NEW)
+    assert [await reply(engine) for _ in servers] == [sampled_by(str(NEW))] * 2
+
+
 @pytest.mark.parametrize("field", ["token_ids", "logprobs"])
 async def test_answer_without_ids_or_logprobs_stops_the_run_and_names_the_field(start, servers, field):
     engine = await start(servers[:1])
@@ -263,3 +340,33 @@ async def test_own_server_is_started_again_with_the_current_weights_but_not_for_
     assert await reply(engine) == sampled_by(str(NEW))
     with pytest.raises(RollmeshError, match=r"(?s)vLLM keeps failing.*vllm-0.log"):
         await reply(engine)
+
+
+@pytest.mark.parametrize("sign", ["sleep", "lock"])
+async def test_own_server_is_not_started_again_in_the_learners_turn(start, tmp_path, monkeypatch, sign):
+    """A gateway that was restarted in that turn has only the lock to go by."""
+    fake = Path(__file__).with_name("fake_vllm.py")
+    python = interpreter(tmp_path, f'echo $$ >>{tmp_path}/pids; exec {sys.executable} {fake} "$@"')
+    engine = await start(python=python, colocate=True, env={"TOKENS_TO_LIVE": "99"})
+    looks = []
+    monkeypatch.setattr(pool, "is_learners_turn", lambda config: looks.append(config) or is_learners_turn(config))
+    with learners_turn(engine._config) if sign == "lock" else nullcontext():
+        if sign == "sleep":
+            await engine.sleep()
+        os.kill(int((tmp_path / "pids").read_text()), signal.SIGKILL)
+        await until(lambda: len(looks) > 3)
+        assert not engine._pool._running
+    await engine.load(NEW)
+    assert await reply(engine) == sampled_by(str(NEW))
+    assert len((tmp_path / "pids").read_text().split()) == 2
+
+
+async def test_sleep_waits_for_a_server_that_is_starting(start, tmp_path):
+    fake = Path(__file__).with_name("fake_vllm.py")
+    python = interpreter(tmp_path, f'echo $$ >{tmp_path}/pid; exec {sys.executable} {fake} "$@"')
+    engine = await start(python=python, colocate=True, env={"TOKENS_TO_LIVE": "99"})
+    (replica,), first = engine._pool._turns, (tmp_path / "pid").read_text()
+    os.kill(int(first), signal.SIGKILL)
+    await until(lambda: (tmp_path / "pid").read_text() != first)
+    await engine.sleep()
+    assert (replica.connected, replica.asleep) == (True, True)

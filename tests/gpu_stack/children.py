@@ -1,6 +1,7 @@
 """Finding the processes that a test has started."""
 
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -13,6 +14,16 @@ def descendants(mark, parent=None):
             if mark in " ".join(process.cmdline()):
                 found.append(process)
     return found
+
+
+def is_receiving(process):
+    """A worker has a stream's shared memory mapped from the start of a transfer to its end."""
+    return "memfd:weights" in Path(f"/proc/{process.pid}/maps").read_text()
+
+
+def receiving():
+    """The vLLM workers that are in mid-transfer."""
+    return [worker for worker in descendants("VLLM::") if is_receiving(worker)]
 
 
 def survivors(processes):

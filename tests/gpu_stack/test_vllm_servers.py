@@ -1,7 +1,8 @@
 """The vllm engine on real servers."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import islice
 
 import aiohttp
 import pytest
@@ -10,8 +11,8 @@ import torch
 
 from rollmesh_gateway.engines.base import Chunk, Fingerprint, Sampling
 from rollmesh_gateway.engines.vllm import VllmEngine
-from tests.gateway.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete
-from tests.gpu_stack.children import descendants
+from tests.gateway.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete, stream_of
+from tests.gpu_stack.children import descendants, receiving
 from tests.tiny_models import changed_copy, config_for, make_model, plain_fingerprint, plain_logprobs, plain_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -36,6 +37,12 @@ def model_folder(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("llama"), **SHAPE)
 
 
+@pytest_asyncio.fixture(loop_scope="module")
+async def offers():
+    async with AsyncExitStack() as stack:
+        yield stack
+
+
 class TestVllmEngine(EngineContract):
     @pytest_asyncio.fixture(scope="class", loop_scope="module")
     @classmethod
@@ -51,10 +58,11 @@ class TestVllmEngine(EngineContract):
             assert (await http.post(f"http://localhost/{route}", json={})).status == 401
 
     async def test_reply_survives_its_replica_which_comes_back_with_the_current_weights(
-        self, engine, model_folder, tmp_path
+        self, engine, model_folder, tmp_path, offers
     ):
         changed = changed_copy(model_folder, tmp_path / "changed")
-        await engine.load(changed)
+        weights = await offers.enter_async_context(stream_of(plain_model(changed)))
+        await engine.load(weights)
         home = await engine._pool.choose("group")
         stream = engine.generate(PROMPT, Sampling(600, 1.0, affinity="group"))
         chunks = [await anext(stream)]
@@ -68,13 +76,34 @@ class TestVllmEngine(EngineContract):
             await engine._pool._change()
         for reply in await asyncio.gather(complete(engine, PROMPT), complete(engine, PROMPT)):
             assert_sampled_from(plain_model(changed), PROMPT, reply)
-        await engine.load(None)
+
+    async def test_update_goes_on_without_a_replica_that_is_killed_in_mid_transfer(self, engine, plain, small_buckets):
+        def killing(tensors):
+            yield from islice(tensors, 5)
+            receiving()[0].kill()
+            yield from tensors
+
+        async with stream_of(plain, killing) as stream:
+            await engine.load(stream)
+            assert sorted(replica.serving for replica in engine._pool._turns) == [False, True]
+            assert_sampled_from(plain, PROMPT, await complete(engine, PROMPT))
 
 
-async def test_fingerprint_in_bfloat16_counts_each_parameter_once_under_tensor_parallelism(tmp_path):
+async def test_folders_and_streams_in_bfloat16_reach_every_tensor_parallel_worker(tmp_path):
     model = make_model(tmp_path / "model", "llama", tie_word_embeddings=False, attention_bias=True, **SHAPE)
     changed = changed_copy(model, tmp_path / "changed")
-    async with started(model, tmp_path, "bfloat16", tensor_parallel=2) as engine:
-        assert await engine.load(changed) == Fingerprint("bfloat16", plain_fingerprint(changed, torch.bfloat16))
-        reply = await complete(engine, PROMPT, seed=0)
-    assert reply.logprobs == pytest.approx(plain_logprobs(plain_model(changed), PROMPT, reply.ids).tolist(), abs=0.3)
+    async with started(model, tmp_path, "bfloat16", tensor_parallel=2, colocate=True) as engine:
+
+        async def assert_serves(source, folder):
+            assert await engine.load(source) == Fingerprint("bfloat16", plain_fingerprint(folder, torch.bfloat16))
+            reply = await complete(engine, PROMPT, seed=0)
+            expected = plain_logprobs(plain_model(folder), PROMPT, reply.ids).tolist()
+            assert reply.logprobs == pytest.approx(expected, abs=0.3)
+
+        await assert_serves(changed, changed)
+        # Over gloo, as NCCL would carry them: first to a server that sleeps, then over the groups that were kept.
+        await engine.sleep()
+        async with stream_of(weights := plain_model(model), always_group=True) as stream:
+            await assert_serves(stream, model)
+            weights.load_state_dict(plain_model(changed).state_dict())
+            await assert_serves(stream, changed)

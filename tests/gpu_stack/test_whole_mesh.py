@@ -1,26 +1,40 @@
-"""The calculator agent, trained through the whole mesh on vLLM and two verl workers."""
+"""The calculator agent, trained through the whole mesh on vLLM and two verl workers, which take turns."""
 
 import json
 import shutil
 import subprocess
 import sys
+import time
 from itertools import accumulate
 from pathlib import Path
 
 import pytest
 
+from tests.gpu_stack.children import descendants, is_receiving
 from tests.tiny_models import plain_logprobs, plain_model
 
 CALCULATOR = Path(__file__).parents[2] / "examples" / "calculator"
 SETTINGS = [
     *("inference.engine=vllm", "inference.context_length=512", "learner.backend=verl", "learner.verl.workers=2"),
     *("train.steps=3", "train.tasks_per_step=2", "eval.limit=2", "run.checkpoint_every=1", "run.keep_checkpoints=3"),
+    "inference.vllm.colocate=true",
     f"inference.vllm.args=[--kv-cache-memory-bytes={1 << 28}, --max-num-batched-tokens=512, --max-num-seqs=32]",
 ]
 
 
 def rollmesh(*arguments):
-    subprocess.run([sys.executable, "-m", "rollmesh_cli", *arguments], check=True)
+    return [sys.executable, "-m", "rollmesh_cli", *arguments]
+
+
+def kill_replica_in_mid_transfer(run, training):
+    """In the transfer of the first update, which is the first transfer after the first validation."""
+    workers = []
+    while not (victim := next(filter(is_receiving, workers), None)):
+        assert training.poll() is None, "the run ended before it streamed an update"
+        if not workers and (run / "validation.jsonl").exists() and lines(run / "validation.jsonl"):
+            workers = descendants("VLLM::")
+        time.sleep(0.01)
+    victim.kill()
 
 
 def lines(file):
@@ -33,9 +47,19 @@ def run(tmp_path):
     shutil.rmtree(tmp_path / "run" / "checkpoints", ignore_errors=True)  # gigabytes, which pytest would keep
 
 
-def test_calculator_trains_and_vllm_serves_each_update(run, tmp_path):
-    rollmesh("train", CALCULATOR, f"run.dir={run}", *SETTINGS)
-    rollmesh("export", run, "--format", "tokens", "--out", tmp_path / "calls.jsonl")
+def test_calculator_trains_on_streamed_weights_though_its_replica_is_killed_in_mid_transfer(run, tmp_path):
+    with subprocess.Popen(rollmesh("train", CALCULATOR, f"run.dir={run}", *SETTINGS)) as training:
+        try:
+            kill_replica_in_mid_transfer(run, training)
+            assert training.wait() == 0
+        finally:
+            training.terminate()
+    learner_log, gateway_log = ((run / "logs" / f"{name}.log").read_text() for name in ("learner", "gateway"))
+    assert "the weights go on without the receiver" in learner_log
+    assert "weights go through the run folder" not in learner_log
+    assert "replica 0 is dropped" in gateway_log
+
+    subprocess.run(rollmesh("export", run, "--format", "tokens", "--out", tmp_path / "calls.jsonl"), check=True)
     steps, calls = lines(run / "metrics.jsonl"), lines(tmp_path / "calls.jsonl")
     updates = [step for step in steps if step["updated"]]
     assert [step["step"] for step in steps] == [1, 2, 3]

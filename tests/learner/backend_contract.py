@@ -5,6 +5,8 @@ and `make_backend`, a function from config sections, such as `algorithm={...}`, 
 closes one back end before it makes the next.
 """
 
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -12,9 +14,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from rollmesh.config.learner import AlgorithmConfig
 from rollmesh.errors import RollmeshError
+from rollmesh.transfer.receiver import Receiver
+from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch
 from rollmesh_learner.trajectory import Sample, Trajectory
 from tests.tiny_models import plain_distributions, plain_fingerprint, plain_logprobs, plain_model
@@ -96,6 +101,15 @@ def exported(backend, parent, name="weights"):
     return plain_model(folder)
 
 
+def streamed(backend, dtype, count=3):
+    """The fingerprint that the back end gives, and what each of several receivers gets."""
+    receivers = [Receiver(torch.device("cpu"), getattr(torch, dtype)) for _ in range(count)]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(count) as threads:
+        addresses = [receiver.listen(f"{folder}/{index}") for index, receiver in enumerate(receivers)]
+        received = threads.map(lambda receiver: dict(receiver.receive()), receivers)
+        return backend.send_weights(Order(addresses, dtype, checkpoint_format=True)), list(received)
+
+
 def assert_same_weights(model, other, tolerance=RATE / 200):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
 
@@ -134,7 +148,7 @@ class BackendContract:
         assert update.metrics["entropy"] == pytest.approx(float(-(spread * spread.exp()).sum(-1).mean()), abs=1e-3)
 
     @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
-    def test_an_export_is_the_trained_model_with_its_fingerprint(self, make_backend, plain, tmp_path, lora):
+    def test_exports_and_streams_are_the_trained_model_with_its_fingerprint(self, make_backend, plain, tmp_path, lora):
         with closing(make_backend(learner={"lora": lora})) as backend:
             assert backend.score(PROBE) == pytest.approx(probe(plain), abs=1e-3)
             backend.train(example_batch(plain))
@@ -143,6 +157,11 @@ class BackendContract:
                 value = backend.export_weights(new_folder(tmp_path, name), name)
                 assert value == plain_fingerprint(tmp_path / name, getattr(torch, name))
                 assert plain_model(tmp_path / name, "auto").dtype == getattr(torch, name)
+                sent, received = streamed(backend, name)
+                assert sent == value
+                for tensors in received:
+                    file = load_file(tmp_path / name / "model.safetensors")
+                    torch.testing.assert_close(tensors, file, rtol=0, atol=0)
         assert trained != pytest.approx(probe(plain), abs=1e-3)
         assert trained == pytest.approx(probe(plain_model(tmp_path / "float32")), abs=1e-4)
 

@@ -10,7 +10,7 @@ import grpc
 
 from rollmesh.errors import describe
 from rollmesh.rpc import RefusalError
-from rollmesh.transfer.stream import Stream
+from rollmesh.transfer.stream import LinkError, Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest, UpdateWeightsResponse
 from rollmesh_gateway.attempts import Stopwatch
 from rollmesh_gateway.engines.base import Engine, Fingerprint, Source
@@ -109,6 +109,8 @@ class Weights:
         try:
             fingerprint = await self._load(place)
             probe = await self._engine.score(list(request.probe_ids)) if len(request.probe_ids) > 1 else []
+        except LinkError as error:
+            raise RefusalError(grpc.StatusCode.UNIMPLEMENTED, str(error)) from error
         except Exception as error:
             origin = "the learner's stream" if request.stream else request.folder or "model.name"
             message = f"cannot load version {request.policy.version} from {origin}"

@@ -125,7 +125,7 @@ class Policy:
             try:
                 served = await self._update(request)
             except _NoStreamError as error:
-                log.info("weights go through the run folder: %s", error)
+                log.warning("weights go through the run folder: %s", error)
                 self._transports.pop(0).withdraw()
                 continue
             state.engine_dtype = served.dtype

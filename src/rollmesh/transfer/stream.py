@@ -18,6 +18,10 @@ class TransferError(RollmeshError):
     """The weights did not all arrive. What a receiver holds must not be served."""
 
 
+class LinkError(TransferError):
+    """The learner sent everything and the engine is well, yet nothing arrived: they have no link that works."""
+
+
 @dataclass(frozen=True)
 class Address:
     """Where a receiver waits."""

@@ -463,7 +463,7 @@ class UpdateWeightsRequest(_message.Message):
     """A folder that the gateway can read, in Hugging Face format. Empty means `model.name`."""
     stream: _builtins.str
     """In place of a folder: the Unix socket at which the learner streams the weights. If the engine cannot take them from
-    there, the answer is UNIMPLEMENTED, and nothing has changed.
+    there, the answer is UNIMPLEMENTED, and the caller should give it a folder.
     """
     @_builtins.property
     def policy(self) -> Global___Policy:

@@ -16,7 +16,7 @@ from rollmesh.models.logprobs import score
 from rollmesh.models.weights import read_weights, receive_weights, stored_tensors
 from rollmesh.transfer.checks import fingerprint
 from rollmesh.transfer.receiver import Receiver
-from rollmesh.transfer.stream import Order, Stream
+from rollmesh.transfer.stream import LinkError, Order, Stream, TransferError
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.torch.batcher import Batcher, Failure
 from rollmesh_gateway.engines.torch.cache import CountTokens, uncounted
@@ -77,7 +77,10 @@ class TorchEngine:
             await source.send(order)
         finally:
             await asyncio.gather(receiving, return_exceptions=True)
-        return Fingerprint(dtype, receiving.result())
+        try:
+            return Fingerprint(dtype, receiving.result())
+        except TransferError as error:
+            raise LinkError(str(error)) from error
 
     async def sleep(self) -> None:
         """It keeps its memory. Only vLLM takes turns with the learner."""

@@ -10,7 +10,7 @@ from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
 from rollmesh.gpus import is_learners_turn
 from rollmesh.processes import first_of
-from rollmesh.transfer.stream import Stream, TransferError
+from rollmesh.transfer.stream import LinkError, Stream, TransferError
 from rollmesh_gateway.engines.base import EngineError
 from rollmesh_gateway.engines.vllm.launch import LOGPROBS_MODE, Launch, first_weights
 from rollmesh_gateway.engines.vllm.replica import Loaded, Replica, ReplicaError
@@ -103,6 +103,10 @@ class Pool:
     def _connected(self) -> list[Replica]:
         return [replica for replica in self._launches if replica.connected]
 
+    def _must_keep_off(self) -> bool:
+        """Whether starting or waking a server would take memory that the learner is using."""
+        return is_learners_turn(self._config) or self._asleep
+
     def _serves(self) -> bool:
         if any(replica.serving for replica in self._turns):
             return True
@@ -139,13 +143,15 @@ class Pool:
         """The learner has no weights to send while it trains. The replica then waits, if need be for the next."""
         async with self._loading:
             source = self._source
-            if replica.serving or self._updating or self._asleep or is_learners_turn(self._config):
+            if replica.serving or self._updating or self._must_keep_off():
                 return
             if isinstance(source, Stream) and not source.is_open():
                 self._notify()
                 return
             try:
                 loaded = agreed(await self._update([replica], source))
+            except LinkError as error:
+                raise ReplicaError(f"{error}. If that keeps happening, set mesh.stream_weights=false") from None
             except TransferError as error:
                 log.warning("vLLM at %s cannot catch up yet: %s", replica.name, error)
                 return
@@ -175,8 +181,7 @@ class Pool:
 
     async def _keep(self, replica: Replica, launch: Launch | None) -> None:
         while self._restarts[replica] <= self._config.mesh.max_restarts:
-            # Starting or waking a server would take the memory that the learner is using.
-            while self._asleep or is_learners_turn(self._config):
+            while self._must_keep_off():
                 await asyncio.sleep(POLL_SECONDS)
             try:
                 await (self._run(replica, launch) if launch else self._serve(replica, None))

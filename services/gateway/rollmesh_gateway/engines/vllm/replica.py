@@ -1,6 +1,7 @@
 """The client of one vLLM server."""
 
 import asyncio
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -22,6 +23,10 @@ _GENERATE = "/inference/v1/generate"
 
 class ReplicaError(Exception):
     """A request failed. Another replica, or this one later, may do better."""
+
+
+class BrokenStreamError(ReplicaError):
+    """The server is well, but did not get all the weights."""
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Replica:
     async def listen(self, stream: Stream) -> Order:
         """Get ready for `receive`, which must follow."""
         await self._pause()
-        workers = await self._on_workers("rollmesh_listen", stream.beside(self.name.replace(" ", "-")))
+        workers = await self._on_workers("rollmesh_listen", stream.beside(re.sub(r"\W+", "-", self.name)))
         receivers = [Address(worker["path"], worker["gpu"], worker["group"]) for worker in workers]
         return Order(receivers, workers[0]["dtype"], checkpoint_format=True)
 
@@ -108,7 +113,7 @@ class Replica:
         workers = await self._on_workers("rollmesh_receive")
         await self._resume()
         if problem := next((worker["broken"] for worker in workers if "broken" in worker), None):
-            raise ReplicaError(f"{problem}. If that keeps happening, set mesh.stream_weights=false")
+            raise BrokenStreamError(problem)
         return _loaded(workers)
 
     async def sleep(self) -> None:

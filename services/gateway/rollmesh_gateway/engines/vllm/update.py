@@ -5,17 +5,19 @@ from collections.abc import Awaitable, Mapping, Sequence
 from typing import TypeVar
 
 from rollmesh.errors import RollmeshError
-from rollmesh.transfer.stream import Order, Stream
-from rollmesh_gateway.engines.vllm.replica import Loaded, Replica, ReplicaError
+from rollmesh.transfer.stream import LinkError, Order, Stream, TransferError
+from rollmesh_gateway.engines.vllm.replica import BrokenStreamError, Loaded, Replica, ReplicaError
 
 T = TypeVar("T")
 Outcomes = dict[Replica, Loaded | ReplicaError | RollmeshError]
 
 
 async def update(replicas: Sequence[Replica], source: str | Stream, timeout: float) -> Outcomes:
-    """A replica that refuses a folder has a RollmeshError. If a stream fails at the learner's end, that is raised."""
+    """A replica that refuses a folder has a RollmeshError. A stream's fault that is no replica's is raised."""
     if isinstance(source, str):
         return await each({replica: replica.load(source) for replica in replicas}, f"load {source}", timeout)
+    if not source.is_open():
+        raise TransferError("the learner does not offer these weights")
     asked = await each({replica: replica.listen(source) for replica in replicas}, "listen", timeout)
     outcomes: Outcomes = {replica: error for replica, error in asked.items() if isinstance(error, Exception)}
     if not (orders := {replica: order for replica, order in asked.items() if isinstance(order, Order)}):
@@ -32,7 +34,11 @@ async def update(replicas: Sequence[Replica], source: str | Stream, timeout: flo
     except BaseException:
         receiving.cancel()
         raise
-    return outcomes | await receiving
+    outcomes |= await receiving
+    broken = [error for error in outcomes.values() if isinstance(error, BrokenStreamError)]
+    if len(broken) == len(replicas):
+        raise LinkError(str(broken[0]))
+    return outcomes
 
 
 async def each(
