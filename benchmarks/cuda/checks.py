@@ -132,7 +132,7 @@ def _against_rows(bench: Bench, folder: Path, trajectories: list[Trajectory]) ->
     advantages, targets = (
         torch.tensor(x, device=bench.device) for x in (tree.targets.advantages, tree.targets.sampler_logprobs)
     )
-    network.backward(tree, lambda which, logprobs, _: (advantages[which] * logprobs).sum(), recompute=True)
+    network.backward(tree, lambda logprobs, _: (advantages * logprobs).sum(), recompute=True)
     sampled = torch.tensor(np.concatenate([call.logprobs for call in calls_of(trajectories)]), device=bench.device)
     errors = relative_error(_gradient(network.model), exact_gradient), relative_error(rounded_gradient, exact_gradient)
     rounding = mean_gap(rounded, exact)

@@ -94,7 +94,7 @@ def _network(bench: Bench) -> Network:
 
 def _gradient(network: Network, trees) -> None:
     for tree in trees:
-        network.backward(tree, lambda _, logprobs, __: logprobs.mean(), recompute=True)
+        network.backward(tree, lambda logprobs, _: logprobs.mean(), recompute=True)
 
 
 def _tree_figures(bench: Bench, network: Network, tree, repeats: int) -> dict:

@@ -73,12 +73,12 @@ def test_one_worker_learns_as_torch_does_never_writes_bad_weights_and_stops_clea
     assert not descendants("ray")
 
 
-def test_workers_on_an_existing_cluster_stop_clearly_when_one_runs_out_of_memory(model, cluster):
+def test_workers_on_an_existing_cluster_stop_clearly_when_one_has_no_memory_for_the_optimiser(model, cluster):
     def starve_second_rank(actor):
         import torch
 
         if actor.rank:
-            actor.engine.module.register_forward_pre_hook(lambda *_: torch.empty(1 << 60, dtype=torch.int8))
+            actor.engine.optimizer.register_step_pre_hook(lambda *_: torch.empty(1 << 60, dtype=torch.int8))
 
     learner, address = cluster
     config = config_for(model, learner={"device": "cpu", "verl": {"address": address, "workers": 2}})

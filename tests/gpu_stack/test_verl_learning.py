@@ -4,15 +4,34 @@ from contextlib import closing, nullcontext
 
 import pytest
 import torch
+import transformers
 from verl.workers.config.optimizer import build_optimizer
 
-from rollmesh.errors import UsageError
+from rollmesh.errors import RollmeshError, UsageError
 from rollmesh_learner.backends.torch import TorchBackend
 from rollmesh_learner.backends.verl import VerlBackend, backend
 from rollmesh_learner.backends.verl.settings import worker_config
 from tests.gpu_stack.against_torch import assert_learns_as_torch_does, two_turn_batch
-from tests.learner.backend_contract import CLASSIC, GENTLE, BackendContract, example_batch, new_folder
-from tests.tiny_models import config_for, make_model, plain_model
+from tests.learner.backend_contract import (
+    CLASSIC,
+    GENTLE,
+    BackendContract,
+    assert_same_weights,
+    example_batch,
+    exported,
+    new_folder,
+)
+from tests.tiny_models import (
+    TREE_ARCHITECTURES,
+    VOCAB_SIZE,
+    config_for,
+    make_model,
+    plain_model,
+    save_tokenizer,
+    tiny_config,
+)
+
+FAMILIES = ["qwen3_moe", "mistral", "gemma3_text", "gemma4_text", "gpt_oss", "qwen3_5_text", "lfm2"]
 
 
 def two_workers(model, learner=(), verl=(), **sections):
@@ -51,14 +70,86 @@ class TestVerlBackend(BackendContract):
         ("llama", {}, {}),
         ("qwen3", {"gradient_checkpointing": True, "optimizer": {"eps": 1e-2, "weight_decay": 0.1}}, CLASSIC),
         ("qwen3", {"gradient_checkpointing": True, "lora": {"rank": 4}}, CLASSIC),
-        ("mistral", {}, CLASSIC),
+        ("gemma2", {}, CLASSIC),
+        *((family, {"gradient_checkpointing": True}, {}) for family in FAMILIES),
     ],
-    ids=["default", "classic", "lora", "rows"],
+    ids=["default", "classic", "lora", "rows", *FAMILIES],
 )
 def test_two_workers_learn_as_torch_does(tmp_path, architecture, learner, algorithm):
     model = make_model(tmp_path / "model", architecture, attention_dropout=0.5)  # which must stay off
     config = two_workers(model, {**GENTLE, "micro_batch_tokens": 70, **learner}, algorithm=algorithm)
+    verl = VerlBackend(config)
+    assert verl._takes_trees == (architecture in TREE_ARCHITECTURES)
+    assert_learns_as_torch_does(verl, config, tmp_path)
+
+
+def test_qwen3_5_learns_without_its_vision_tower(tmp_path):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    whole = transformers.Qwen3_5Config(text_config=tiny_config("qwen3_5_text").to_dict(), vision_config=vision)
+    transformers.Qwen3_5ForConditionalGeneration(whole).save_pretrained(tmp_path / "model")
+    save_tokenizer(tmp_path / "model")
+    config = two_workers(tmp_path / "model", GENTLE)
     assert_learns_as_torch_does(VerlBackend(config), config, tmp_path)
+
+
+def test_workers_with_different_numbers_of_chunks_never_make_whole_logits(tmp_path):
+    def watch_chunks(actor):
+        from rollmesh.models import head
+
+        def counted(logits, *rest, chosen=head.chosen_logprobs):
+            actor.chunks.append(len(logits))
+            return chosen(logits, *rest)
+
+        actor.chunks, actor.patch = [], pytest.MonkeyPatch()
+        actor.patch.setitem(head.LOGITS_PER_CHUNK, "cpu", (3 + 4 * actor.rank) * VOCAB_SIZE)
+        actor.patch.setattr(head, "chosen_logprobs", counted)
+
+    # Its head is not tied to the embedding, so FSDP gathers it apart.
+    config = two_workers(make_model(tmp_path / "model", "granite"), GENTLE)
+    verl = VerlBackend(config)
+    verl._workers.call("__ray_call__", watch_chunks)
+    try:
+        assert_learns_as_torch_does(verl, config, tmp_path)
+    finally:
+        assert verl._workers.call("__ray_call__", lambda actor: actor.patch.undo() or max(actor.chunks)) == 3
+
+
+def starve(verl, rank, above, backward):
+    def install(actor):
+        def exhaust(states):
+            if states.shape[1] > above:
+                torch.empty(1 << 60, dtype=torch.int8)
+
+        def hook(_, __, states):
+            if not backward:
+                exhaust(states)
+            elif states.requires_grad:
+                states.register_hook(exhaust)
+
+        if actor.rank == rank:
+            actor.engine.module.model.layers[1].mlp.register_forward_hook(hook)
+
+    verl._workers.call("__ray_call__", install)
+
+
+@pytest.mark.parametrize(
+    ("rank", "above", "backward", "engine"),
+    [(1, 80, False, {}), (0, 80, True, {}), (1, 40, True, {"use_no_sync_for_gradient_accumulation": True})],
+    ids=["forward", "backward", "down to rows"],
+)
+def test_when_one_worker_runs_out_of_memory_all_try_again_with_less(tmp_path, caplog, rank, above, backward, engine):
+    model = make_model(tmp_path / "model", "qwen3")
+    config = two_workers(model, {**GENTLE, "gradient_checkpointing": True}, {"engine": engine}, algorithm=CLASSIC)
+    starve(verl := VerlBackend(config), rank, above, backward)
+    assert_learns_as_torch_does(verl, config, tmp_path)
+    assert "out of memory: trying again" in caplog.text
+
+
+def test_a_call_that_can_never_fit_stops_the_step_and_leaves_the_weights(model_folder, tmp_path):
+    starve(verl := VerlBackend(two_workers(model_folder)), rank=1, above=12, backward=True)
+    with pytest.raises(RollmeshError, match=r"too little memory for a call of \d+ tokens"):
+        verl.train(two_turn_batch(model_folder))
+    assert_same_weights(exported(verl, tmp_path), plain_model(model_folder), tolerance=0)
 
 
 def test_verls_own_settings_reach_it_and_change_no_result(model_folder, tmp_path):

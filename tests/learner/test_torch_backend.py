@@ -81,9 +81,7 @@ def test_a_trees_gradient_equals_the_row_by_row_gradient(tree_and_plain, rollout
         patch.setattr(plan, "LONGEST_RUN", 5)
         patch.setitem(head.LOGITS_PER_CHUNK, "cpu", 5 * VOCAB_SIZE)
         for tree in micro_batches(trajectories, budget):
-            tree_network.backward(
-                tree, lambda at, lp, _, t=tree: policy_loss(objective, t.targets[at], lp)[0], recompute
-            )
+            tree_network.backward(tree, lambda lp, _, t=tree: policy_loss(objective, t.targets, lp)[0], recompute)
     for found, expected in zip(tree_network.model.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(found.grad, expected.grad, rtol=1e-4, atol=5e-5)
 

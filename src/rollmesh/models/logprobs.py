@@ -43,5 +43,5 @@ def score(model: Any, ids: Sequence[int]) -> list[float]:
         return []
     row = torch.tensor(list(ids), dtype=torch.int64, device=model.device)
     logits = model(input_ids=row[None, :-1], use_cache=False).logits[0]
-    logprobs: list[float] = logits.float().log_softmax(-1).gather(1, row[1:, None])[:, 0].tolist()
+    logprobs: list[float] = logits.float().log_softmax(-1).gather(1, row[1:, None].to(logits.device))[:, 0].tolist()
     return logprobs

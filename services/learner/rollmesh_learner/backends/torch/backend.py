@@ -23,7 +23,7 @@ from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.backends.torch.lora import adapters_off, add_adapters, merged_parameters
 from rollmesh_learner.backends.torch.network import Network
-from rollmesh_learner.backends.torch.offload import move, release_gpu_memory
+from rollmesh_learner.backends.torch.offload import is_out_of_memory, move, release_gpu_memory
 from rollmesh_learner.loss import Objective, add_up, policy_loss, summarise, with_gradient
 from rollmesh_learner.trajectory import Trajectory
 from rollmesh_learner.tree import PrefixTree, micro_batches, rows
@@ -154,7 +154,7 @@ class TorchBackend:
                 sums = [part for tree in trees for part in self._backward(tree, objective)]
                 return add_up(sums), sum(map(len, trees))
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
             self._optimizer.zero_grad()
             self._economise(max(map(len, trees)))
@@ -176,9 +176,8 @@ class TorchBackend:
         reference = self._reference_logprobs(tree)
         parts = []
 
-        def loss(which: slice, logprobs: Tensor, entropy: Tensor) -> Tensor:
-            anchor = None if reference is None else reference[which]
-            value, sums = policy_loss(objective, tree.targets[which], logprobs, anchor, entropy)
+        def loss(logprobs: Tensor, entropy: Tensor) -> Tensor:
+            value, sums = policy_loss(objective, tree.targets, logprobs, reference, entropy)
             parts.append(sums)
             return value
 
@@ -223,14 +222,10 @@ class TorchBackend:
         try:
             self._optimizer.step()
         except (RuntimeError, MemoryError) as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise _out_of_memory("the optimiser's state") from error
             raise
         return norm
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def _out_of_memory(what: str) -> RollmeshError:

@@ -17,8 +17,8 @@ from rollmesh.models.tree_attention.layers import tree_inputs
 from rollmesh.models.tree_attention.support import check_kernel, enable_tree_attention
 from rollmesh_learner.tree import PrefixTree
 
-TokenLoss = Callable[[slice, Tensor, Tensor], Tensor]
-"""Gives the loss of a slice of a tree's targets, from their logprobs and entropies."""
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
+"""Gives the loss of a tree's targets, from their logprobs and entropies."""
 
 
 class Network:
@@ -51,7 +51,7 @@ class Network:
         """Add the loss's gradient to the parameters'."""
         with self._recomputing(recompute):
             logprobs, entropy = self._forward(tree)
-        loss(slice(None), logprobs, entropy).backward()
+        loss(logprobs, entropy).backward()
 
     def _prepare(self) -> None:
         model = self.model

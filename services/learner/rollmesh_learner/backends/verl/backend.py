@@ -1,9 +1,10 @@
 """Cutting a batch into trees for the workers, and the state that outlives a step."""
 
 import json
+import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,14 @@ from rollmesh.transfer.stream import Order
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.backends.verl.balance import deal, even_trees
 from rollmesh_learner.backends.verl.cluster import connected, uses_cuda
-from rollmesh_learner.tree import rows
+from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.tree import PrefixTree, rows
 
 with needs_extra("verl", "the verl back end"):
     from rollmesh.models.loading import load_tokenizer
     from rollmesh_learner.loss import Objective, summarise, with_gradient
+
+log = logging.getLogger(__name__)
 
 _SHARDS = "verl"
 _LAYOUT_FILE = "verl/layout.json"
@@ -28,6 +32,7 @@ CPU_VARIABLES = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": f"{__packa
 class VerlBackend:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._token_budget = config.learner.micro_batch_tokens
         cuda = uses_cuda(config)
         self.dtype: str = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if cuda else "float32"
         self._tokenizer = load_tokenizer(config.model)
@@ -49,12 +54,13 @@ class VerlBackend:
         trajectories = with_gradient(batch.trajectories, objective.algorithm)
         if not trajectories:
             return Update(updated=False)
-        ranks, budget = self._workers.count, self._config.learner.micro_batch_tokens
-        trees = even_trees(trajectories, budget, ranks) if self._takes_trees else rows(trajectories)
-        arguments = [(share, objective, batch.learning_rate) for share in deal(trees, ranks)]
-        passes, norms = [], []
+        cuts = self._ever_smaller(trajectories)
+        trees, passes, norms, forwarded = next(cuts), [], [], 0
         for _ in range(objective.algorithm.passes_per_batch):
-            sums, norm = self._workers.call_each("update", arguments)
+            while not (outcome := self._update(trees, objective, batch.learning_rate)):
+                trees = next(cuts)
+            sums, norm = outcome
+            forwarded += sum(map(len, trees))
             if not math.isfinite(norm):
                 raise RollmeshError(
                     f"the loss ({sums['loss']:.3g}) or the gradient's norm is not finite, so the update was not made. "
@@ -62,7 +68,7 @@ class VerlBackend:
                 )
             passes.append(sums)
             norms.append(norm)
-        return summarise(passes, norms, sum(map(len, trees)) * len(passes))
+        return summarise(passes, norms, forwarded)
 
     def export_weights(self, folder: Path, dtype: str) -> int:
         return int(self._workers.call("export", folder.absolute(), dtype))
@@ -94,6 +100,25 @@ class VerlBackend:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _update(self, trees: list[PrefixTree], objective: Objective, learning_rate: float) -> Any:
+        shares = deal(trees, self._workers.count)
+        return self._workers.call_each("update", [(share, objective, learning_rate) for share in shares])
+
+    def _ever_smaller(self, trajectories: Sequence[Trajectory]) -> Iterator[list[PrefixTree]]:
+        """Ways to cut a batch. The next is asked for when memory has run out, and a lower budget stays for the run."""
+        while self._takes_trees:
+            yield (trees := even_trees(trajectories, self._token_budget, self._workers.count))
+            if not 1 < (largest := max(map(len, trees))) <= self._token_budget:
+                log.warning("out of memory: trying again with no forks in a micro-batch")
+                break
+            self._token_budget = largest // 2
+            log.warning("out of memory: trying again with micro-batches of %d tokens", self._token_budget)
+        yield (trees := rows(trajectories))
+        raise RollmeshError(
+            f"verl's workers have too little memory for a call of {max(map(len, trees))} tokens, so the update was not "
+            "made. Lower inference.context_length, set learner.lora, or add workers; then resume."
+        )
 
     def _layout(self) -> dict[str, Any]:
         """What the shards depend on."""

@@ -28,7 +28,7 @@ def worker_config(config: Config, dtype: str, cuda: bool) -> Any:
         "trust_remote_code": config.model.trust_remote_code,
         # With a tokenizer, verl would overwrite the model's own end tokens, and the export would keep that.
         "load_tokenizer": False,
-        "override_config": {"attn_implementation": "sdpa"},
+        "override_config": {"attn_implementation": None},  # transformers' choice; verl's is flash-attn
         "enable_gradient_checkpointing": recompute,
     }
     engine = {

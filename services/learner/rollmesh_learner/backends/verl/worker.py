@@ -49,12 +49,17 @@ class TreeWorker(TrainingWorker):  # type: ignore[misc]
         distributed.all_gather_object(self._gpus, gpu_of(device))
         return self.engine.takes_trees
 
-    def update(self, share: Share, objective: Objective, learning_rate: float) -> tuple[dict[str, float], float]:
-        """One optimiser step, unless something is not finite. Returns all ranks' sums, and the gradient's norm."""
+    def update(self, share: Share, objective: Objective, learning_rate: float) -> tuple[dict[str, float], float] | None:
+        """One optimiser step, unless something is not finite. Returns all ranks' sums, and the gradient's norm.
+
+        If any rank runs out of memory, all return None, and nothing has changed.
+        """
         with self.engine.train_mode():
             self.engine.optimizer_zero_grad()
+            if (own := self.engine.forward_backward_batch(share, objective)) is None:
+                return None
             everyone: list[Any] = [None] * distributed.get_world_size()
-            distributed.all_gather_object(everyone, self.engine.forward_backward_batch(share, objective))
+            distributed.all_gather_object(everyone, own)
             sums = add_up([part for parts in everyone for part in parts])
             for group in self.engine.optimizer.param_groups:
                 group["lr"] = group["lr"].fill_(learning_rate) if isinstance(group["lr"], Tensor) else learning_rate
