@@ -169,7 +169,7 @@ async def start_spawner(
         "sandbox": sandbox and sandbox.plan,
     }
     withheld = {*varying, *config.key_variables}
-    inherited = _inherited_environment(sandboxed=bool(sandbox))
+    inherited = _inherited_environment(sandboxed=bool(sandbox), network=config.sandbox.network)
     env = {name: value for name, value in inherited.items() if name not in withheld} | constant
     python = sandbox.python if sandbox else [agent_python(config)]
     command = [*python, str(_PARENT), json.dumps(plan)]
@@ -183,7 +183,7 @@ async def start_spawner(
             yield Spawner(config, parent, ours, port, sandboxed=bool(sandbox))
 
 
-def _inherited_environment(sandboxed: bool) -> dict[str, str]:
+def _inherited_environment(sandboxed: bool, network: bool) -> dict[str, str]:
     left_out = (*_NOT_INHERITED, "XDG_") if sandboxed else _NOT_INHERITED
     env = {name: value for name, value in environment_without_credentials().items() if not name.startswith(left_out)}
     direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
@@ -191,4 +191,9 @@ def _inherited_environment(sandboxed: bool) -> dict[str, str]:
     if sandboxed:
         # Python would look for `pip install --user` packages under the new HOME.
         env |= {"HOME": WORK, "TMPDIR": WORK, "PYTHONUSERBASE": site.getuserbase()}
+    if sandboxed and not network:
+        # Each new HTTP client parses a whole file of authorities, at more CPU than the rest of a short rollout.
+        # Given only a folder, it reads one when a server calls for it, and no TLS server is in reach.
+        env.pop("SSL_CERT_FILE", None)
+        env.setdefault("SSL_CERT_DIR", "/etc/ssl/certs")
     return env

@@ -8,9 +8,10 @@ import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 
 from rollmesh.entry import module_of
-from rollmesh_runner.local.warm import sdks, trust
+from rollmesh_runner.local.warm import sdks
 
 
 def preload(entry: str, varying: list[str], usable: int | None, work: str | None) -> int | None:
@@ -31,18 +32,16 @@ def preload(entry: str, varying: list[str], usable: int | None, work: str | None
         # Once another library has had the chance to instrument an SDK, it would record a rehearsal as a real call.
         untouched = library in sdks.LAZY_PARTS and not {library, "wrapt"} & set(sys.modules)
         # The agent will meet the same error when it gets there, and report it.
-        with _variables_read() as read, contextlib.suppress(Exception):
+        with _variables_read(varying) as read, contextlib.suppress(Exception):
             importlib.import_module(name)
         if untouched:
             with contextlib.suppress(Exception):
                 sdks.rehearse(library)
         tops = {loaded for loaded in sys.modules if "." not in loaded and loaded != "__main__"}
-        acted = read & set(varying) or threading.active_count() > 1 or (work and os.listdir(work))
+        acted = read or threading.active_count() > 1 or (work and os.listdir(work))
         if acted or any(_source(top, roots) for top in tops):
             print(f"{name} cannot be imported ahead of a rollout, so each rollout imports it", file=sys.stderr)
             return count
-    if {"httpx", "httpx2"} & set(sys.modules):
-        trust.defer_trust_stores()
     return None
 
 
@@ -103,17 +102,22 @@ def _source(module: str, roots: list[Path]) -> Path | None:
 
 
 @contextlib.contextmanager
-def _variables_read() -> Iterator[set[str]]:
+def _variables_read(names: list[str]) -> Iterator[set[str]]:
+    """Which of these variables the block looks up. A profiler sees that, and leaves `os.environ` as it is."""
     read: set[str] = set()
-    plain = type(os.environ)
+    lookup, before = type(os.environ).__getitem__.__code__, (sys.getprofile(), threading.getprofile())
 
-    class Watched(plain):  # type: ignore[valid-type, misc]
-        def __getitem__(self, name: str) -> str:
-            read.add(name)
-            return str(super().__getitem__(name))
+    def watch(frame: FrameType, event: str, _: object) -> None:
+        if frame.f_code is lookup and event == "call":
+            key = frame.f_locals["key"]
+            read.update(name for name in names if key in (name, os.fsencode(name)))
 
-    os.environ.__class__ = Watched
+    threading.setprofile(watch)
+    sys.setprofile(watch)
     try:
         yield read
     finally:
-        os.environ.__class__ = plain
+        if (sys.getprofile(), threading.getprofile()) != (watch, watch):
+            read.update(names)  # the block set a profiler of its own, and may have read anything since
+        sys.setprofile(before[0])
+        threading.setprofile(before[1])
