@@ -18,7 +18,7 @@ RUN pip install --no-cache-dir --no-compile --requirement /tmp/torch.txt
 COPY --from=lists /lists/requirements.txt /lists/constraints.txt /tmp/
 # Importing compiles the few modules that the services load, in a fraction of the time that all would take.
 RUN pip install --no-cache-dir --no-compile --requirement /tmp/requirements.txt --constraint /tmp/constraints.txt hatchling \
-    && python -c "import aiohttp, alembic.command, kubernetes, peft, psycopg, pyarrow, renderers, tensorboardX, typer"
+    && python -c "import aiohttp, alembic.command, kubernetes, peft, psycopg, pyarrow, renderers, tensorboard.summary, typer"
 
 COPY . /tmp/rollmesh
 RUN pip install --no-cache-dir --no-deps --no-build-isolation /tmp/rollmesh \

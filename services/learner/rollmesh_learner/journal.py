@@ -1,11 +1,14 @@
 """What a run writes about itself: metrics.jsonl, validation.jsonl, TensorBoard's files and summary.json."""
 
 import json
-import sys
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from rollmesh.run_folder import RunFolder, flush_to_disk, write_json, write_text
 from rollmesh.v1.scheduler_pb2 import GetRunResponse
@@ -23,7 +26,10 @@ class Journal:
             kept = (line for line in folder.lines(name) if line["step"] <= step)
             write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
         self.validations = folder.lines(VALIDATION)
-        self._board = _summary_writer()(str(folder / "tensorboard"), purge_step=step + 1, flush_secs=10)
+        # The usual `SummaryWriter`s import torch, which `eval` and the dummy back end have no use for.
+        self._board = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
+        # TensorBoard drops what it has from the step of a START on.
+        self._board.add_event(Event(wall_time=time.time(), step=step + 1, session_log={"status": SessionLog.START}))
 
     def step(self, line: Line) -> None:
         self._append(METRICS, "train", line)
@@ -60,8 +66,8 @@ class Journal:
             stream.write(f"{json.dumps(line)}\n")
         # A checkpoint must never be ahead of its metrics.
         flush_to_disk(self._folder / name)
-        for tag, value in scalars(prefix, line):
-            self._board.add_scalar(tag, value, line["step"])
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(prefix, line)]
+        self._board.add_event(Event(wall_time=time.time(), step=line["step"], summary={"value": values}))
 
 
 def scalars(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
@@ -70,14 +76,3 @@ def scalars(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, float
             yield from scalars(f"{prefix}/{name}", value)
         elif isinstance(value, int | float) and name != "step":
             yield f"{prefix}/{name}", float(value)
-
-
-def _summary_writer() -> Any:
-    """tensorboardX imports torch if it can, which would cost `eval` and the dummy back end seconds, for nothing."""
-    unused = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        from tensorboardX import SummaryWriter
-    finally:
-        if unused:
-            del sys.modules["torch"]
-    return SummaryWriter
