@@ -31,19 +31,24 @@ TREE_ARCHITECTURES = {
     "mistral": {"sliding_window": 6},
     "gemma3_text": {"head_dim": 16, "query_pre_attn_scalar": 16, **_WINDOWS},
     "gemma4_text": {  # larger heads on its full layers, layers that read earlier ones' keys, and capped logits
-        "head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 3.0, "sliding_window": 6,
-        "num_hidden_layers": 4, "layer_types": 2 * _WINDOWS["layer_types"], "num_kv_shared_layers": 2,
-        "vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8,
+        "head_dim": 16,
+        "global_head_dim": 32,
+        "final_logit_softcapping": 3.0,
+        "sliding_window": 6,
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _WINDOWS["layer_types"],
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 8,
     },
     "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, **_WINDOWS},  # sinks
     "qwen3_5_text": {
-        "head_dim": 16, "layer_types": ["linear_attention", "full_attention"],
-
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 16,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4
-        ,
+        "head_dim": 16,
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 16,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
 }

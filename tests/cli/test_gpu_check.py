@@ -184,7 +184,7 @@ def test_vllm_needs_a_compiler_that_finds_pythons_headers(machine, check, monkey
 @pytest.mark.parametrize(
     ("gpus", "packages", "config", "message"),
     [
-        (1, {"vllm": "0.2.4"}, project({}), "needs vllm 0.24, but 0.2.4 is installed"),
+        (1, {"vllm": "0.2.4"}, project({}), "needs vllm 0.24 or 0.32 or 0.36, but 0.2.4 is installed"),
         (1, {"verl": "0.7.0"}, project(None, {}), r"needs verl 0.9, but 0.7.0 is installed.*'\.\[verl\]'"),
         (0, {"vllm": "0.24.0"}, project({}), "needs a GPU, and none can be seen"),
         (1, {"vllm": "0.24.0"}, project({"replicas": 2}), "inference.vllm: too few GPUs"),

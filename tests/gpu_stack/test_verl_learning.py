@@ -83,6 +83,15 @@ def test_two_workers_learn_as_torch_does(tmp_path, architecture, learner, algori
     assert_learns_as_torch_does(verl, config, tmp_path)
 
 
+def test_compiled_layers_learn_the_same_when_sharded(tmp_path):
+    config = two_workers(make_model(tmp_path / "model", "qwen3"), {**GENTLE, "gradient_checkpointing": True})
+    verl = VerlBackend(config.model_copy(update={"learner": config.learner.model_copy(update={"compile": True})}))
+    # Tracing alone, as building the CPU's kernels takes minutes.
+    verl._workers.call("__ray_call__", lambda _: torch.compiler.set_stance(force_backend="aot_eager") and None)
+    assert_learns_as_torch_does(verl, config, tmp_path)
+    assert verl._workers.call("__ray_call__", lambda _: torch._dynamo.utils.counters["stats"]["unique_graphs"])
+
+
 def test_qwen3_5_learns_without_its_vision_tower(tmp_path):
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
     whole = transformers.Qwen3_5Config(text_config=tiny_config("qwen3_5_text").to_dict(), vision_config=vision)

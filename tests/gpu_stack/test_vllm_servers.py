@@ -1,7 +1,7 @@
 """The vllm engine on real servers."""
 
 import asyncio
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from itertools import islice
 
 import aiohttp
@@ -10,26 +10,12 @@ import pytest_asyncio
 import torch
 
 from rollmesh_gateway.engines.base import Chunk, Fingerprint, Sampling
-from rollmesh_gateway.engines.vllm import VllmEngine
 from tests.gateway.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete, stream_of
 from tests.gpu_stack.children import descendants, receiving
-from tests.tiny_models import changed_copy, config_for, make_model, plain_fingerprint, plain_logprobs, plain_model
+from tests.gpu_stack.servers import SHAPE, started
+from tests.tiny_models import changed_copy, make_model, plain_fingerprint, plain_logprobs, plain_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-# The CPU's attention kernels take no smaller heads. One head for keys makes two workers hold copies of it.
-SHAPE = {"head_dim": 32, "hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-
-
-@asynccontextmanager
-async def started(model, run_folder, dtype="auto", **vllm):
-    vllm["args"] = ["--max-num-batched-tokens=2048", "--max-num-seqs=16", f"--kv-cache-memory-bytes={1 << 28}"]
-    sections = {"inference": {"engine": "vllm", "vllm": vllm}, "run": {"dir": run_folder}}
-    engine = VllmEngine(config_for(model, model_options={"dtype": dtype}, **sections))
-    await engine.start()
-    try:
-        yield engine
-    finally:
-        await engine.close()
 
 
 @pytest.fixture(scope="module")

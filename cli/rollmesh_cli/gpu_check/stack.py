@@ -11,9 +11,10 @@ from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.gpus import verl_gpus, visible_gpus, vllm_gpus
 from rollmesh_cli.gpu_check.software import Software, require
+from rollmesh_gateway.engines.vllm.releases import RELEASES
 
 # Rollmesh builds on parts of both that change between minor versions. The extras pin the first of each.
-VLLM_SERIES = ("0.24",)
+VLLM_SERIES = tuple(RELEASES)
 VERL_SERIES = ("0.9",)
 
 Warn = Callable[[str], None]

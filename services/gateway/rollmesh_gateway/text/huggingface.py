@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 import orjson
-import tokenizers  # type: ignore[import-untyped]
+import tokenizers
 import transformers
 
 from rollmesh.config.model import ModelConfig

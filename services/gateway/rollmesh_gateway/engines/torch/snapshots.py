@@ -32,7 +32,7 @@ class Snapshots:
         for before, _, _ in runs:
             if before in self._fleeting:
                 self.forget(before)
-            elif before in self._row_of:
+            elif before is not None and before in self._row_of:
                 self._row_of.move_to_end(before)
         for _, last, length in runs:
             self.forget(last)

@@ -17,6 +17,7 @@ from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.credentials import SECRET_VARIABLE
 from rollmesh.processes import describe_exit, running
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
+from rollmesh_gateway.engines.vllm.releases import installed_release
 
 PLUGINS = Path(__file__).with_name("plugins")
 # vLLM's default leaves out the temperature.
@@ -64,7 +65,7 @@ class Launch:
         model, inference, vllm = self.config.model, self.config.inference, self.config.inference.vllm
         dtype = model.dtype if model.dtype != "auto" else "bfloat16" if self.gpus else "float32"
         return [
-            str(vllm.python or sys.executable),
+            self._python,
             *("-P", "-m", "vllm.entrypoints.openai.api_server"),
             f"--model={first_weights(self.config)}",
             f"--dtype={dtype}",
@@ -73,6 +74,8 @@ class Launch:
             f"--logprobs-mode={LOGPROBS_MODE}",
             "--max-logprobs=21",
             "--generation-config=vllm",
+            # Calls hold only text, so a model's towers for images and sound would take memory for nothing.
+            "--language-model-only",
             # The torch engine's grammar library, so that both accept the same schemas.
             '--structured-outputs-config={"backend": "guidance", "disable_any_whitespace": true}',
             "--disable-uvicorn-access-log",
@@ -82,7 +85,8 @@ class Launch:
             f"--seed={int.from_bytes(os.urandom(3))}",
             *([f"--max-model-len={inference.context_length}"] if inference.context_length else []),
             *(["--trust-remote-code"] if model.trust_remote_code else []),
-            *([f"--gpu-memory-utilization={vllm.gpu_memory_utilization}"] if self.gpus else _CPU_ARGUMENTS),
+            *installed_release(self._python).arguments,
+            *(self._gpu_arguments() if self.gpus else _CPU_ARGUMENTS),
             # The CPU's worker refuses this flag, and goes through sleep and wake without freeing anything.
             *(["--enable-sleep-mode"] if vllm.colocate and self.gpus else []),
             *vllm.args,
@@ -93,8 +97,7 @@ class Launch:
         return {
             "VLLM_HOST_IP": "127.0.0.1",
             "VLLM_NO_USAGE_STATS": "1",
-            # With Triton, some architectures would get another model runner than the one that the tests can run.
-            "VLLM_USE_V2_MODEL_RUNNER": "0",
+            **installed_release(self._python).variables,
             **(LOCAL_NCCL_VARIABLES if self.gpus else _CPU_VARIABLES),
             **inherited,
             **self.config.inference.vllm.env,
@@ -103,6 +106,18 @@ class Launch:
             "VLLM_SERVER_DEV_MODE": "1",
             VLLM_KEY_VARIABLE: self.key,
         }
+
+    def _gpu_arguments(self) -> list[str]:
+        return [
+            f"--gpu-memory-utilization={self.config.inference.vllm.gpu_memory_utilization}",
+            # On newer GPUs, linear attention would otherwise get a kernel that is compiled at run time, by nvcc.
+            "--gdn-prefill-backend=triton",
+            *installed_release(self._python).gpu_arguments,
+        ]
+
+    @property
+    def _python(self) -> str:
+        return str(self.config.inference.vllm.python or sys.executable)
 
     @property
     def _library(self) -> Path:

@@ -67,7 +67,12 @@ def _chunk(choice: dict[str, Any], top: int) -> Chunk:
 
 def _likeliest(entries: list[dict[str, Any]], count: int) -> dict[int, float]:
     ranked = sorted(entries, key=lambda entry: -entry["logprob"])[:count]
-    return {int(entry["token"].removeprefix("token_id:")): entry["logprob"] for entry in ranked}
+    return {_token_id(entry): entry["logprob"] for entry in ranked}
+
+
+def _token_id(entry: dict[str, Any]) -> int:
+    """Releases up to 0.32 give it as text."""
+    return int(entry["token_id"] if "token_id" in entry else entry["token"].removeprefix("token_id:"))
 
 
 def _field(reply: dict[str, Any], name: str) -> Any:

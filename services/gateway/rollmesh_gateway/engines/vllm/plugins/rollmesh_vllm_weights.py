@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from vllm.distributed import get_world_group
+from vllm.distributed import get_tp_group, get_world_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.platforms import current_platform
@@ -46,7 +46,8 @@ class Weights:
                 sums.append(_bits(tensor.to(self.device), self.model_config.dtype))
                 yield name, tensor
 
-        self._rollmesh_reload(summed())
+        if problem := self._rollmesh_reload(summed()):
+            return {"refused": problem}
         return self._rollmesh_report(sum(sums))
 
     def rollmesh_listen(self, prefix: str) -> dict[str, str]:
@@ -69,11 +70,16 @@ class Weights:
             except TransferError as error:
                 broken.append(str(error))
 
-        self._rollmesh_reload(received())
+        if problem := self._rollmesh_reload(received()):
+            broken.append(problem)
         return {"broken": broken[0]} if broken else self._rollmesh_report(self._rollmesh_receiver.fingerprint)
 
-    def _rollmesh_reload(self, tensors: Iterable[Named]) -> None:
+    def _rollmesh_reload(self, tensors: Iterable[Named]) -> str | None:
+        """Says what is wrong if a parameter was left as it was, which the fingerprint of what was fed cannot show."""
         model, fed = self.model_runner.get_model(), set()
+        marks = _mark(model)
+        if self.model_config.hf_text_config.model_type == "gpt_oss":
+            tensors = _for_gpt_oss(model, tensors)
 
         def noted() -> Iterator[Named]:
             for name, tensor in tensors:
@@ -88,13 +94,12 @@ class Weights:
         for name, buffer in model.named_buffers():
             if name in buffers and name.rpartition(".")[2] not in fed:
                 buffer.data.copy_(buffers[name])
-        if not current_platform.is_cpu():
+        stale = [name for name, mark in marks.items() if mark.isnan()]
+        if current_platform.is_cpu():
+            _repack_heads(model)
+        else:
             torch.cuda.empty_cache()  # the learner may need what the reload has left cached
-            return
-        # A head that is tied to the embedding is not reloaded, and would keep its packed copy of the old weights.
-        for layer in model.modules():
-            if isinstance(layer, ParallelLMHead):
-                layer.quant_method.process_weights_after_loading(layer)
+        return f"vLLM's reload gave no value to {stale[0]} ({len(stale)} parameters in all)" if stale else None
 
     def _rollmesh_report(self, bits: int) -> dict[str, Any]:
         return {
@@ -108,6 +113,43 @@ class Weights:
 
     def _rollmesh_dtype(self) -> str:
         return str(self.model_config.dtype).removeprefix("torch.")
+
+
+def _mark(model: Any) -> dict[str, torch.Tensor]:
+    """Put NaN in the first number of each parameter that text goes through. A reload writes over it, in place."""
+    text = model.get_language_model() if hasattr(model, "get_language_model") else model
+    # A Gemma 4 layer that reads an earlier one's keys has a norm for its own, unused, which checkpoints may lack.
+    layers = (layer for layer in text.modules() if getattr(layer, "is_kv_shared_layer", False))
+    unused = {id(layer.k_norm.weight) for layer in layers if getattr(layer, "k_norm", None)}
+    return {
+        name: parameter.data[(0,) * parameter.ndim].fill_(torch.nan)
+        for name, parameter in text.named_parameters()
+        if parameter.is_floating_point() and parameter.numel() and id(parameter) not in unused
+    }
+
+
+def _for_gpt_oss(model: Any, tensors: Iterable[Named]) -> Iterator[Named]:
+    """vLLM copies sinks and fused experts past its weight loaders, and a reload loses whatever goes that way."""
+    sinks, group = [layer.attn.sinks.data for layer in model.model.layers], get_tp_group()
+
+    def split() -> Iterator[Named]:
+        for name, tensor in tensors:
+            owner, _, last = name.rpartition(".")
+            if last == "sinks":
+                sinks[int(owner.split(".")[-2])].copy_(tensor.chunk(group.world_size)[group.rank_in_group])
+            if owner.endswith(".experts"):
+                yield from ((f"{owner}.{index}.{last}", expert) for index, expert in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    return split()
+
+
+def _repack_heads(model: Any) -> None:
+    """A head that is tied to the embedding is not reloaded, and would keep its packed copy of the old weights."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead):
+            layer.quant_method.process_weights_after_loading(layer)
 
 
 def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> int:
