@@ -15,15 +15,21 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.cuda import checks, speed
+from benchmarks.cuda import checks, counts, speed
 from benchmarks.cuda.bench import Bench
 from benchmarks.cuda.models import FAMILIES
+from benchmarks.cuda.weights import check_group
 
 PARTS = {
     "check/kernel": checks.kernel,
     **{f"check/{family}": partial(checks.family, name=family) for family in FAMILIES},
+    "check/compiled": partial(checks.family, name="qwen3", compiled=True),
+    "check/stepping-aside": checks.stepping_aside,
+    "check/weights-between-gpus": lambda bench: check_group(bench.device),
+    "count/work": counts.work,
     "measure/attention": speed.attention,
     "measure/micro-batches": speed.micro_batches,
+    "measure/compiled": speed.compiled,
     "measure/long-conversation": speed.long_conversation,
     "measure/steps": speed.steps,
     "measure/weights": speed.weights,
@@ -56,7 +62,9 @@ def run(part, bench: Bench) -> dict:
     started = time.monotonic()
     torch.manual_seed(0)
     try:
-        result = part(bench)
+        # A CPU's compiler is too slow to wait for, so there the layers are only traced.
+        with torch.compiler.set_stance(force_backend="aot_eager" if bench.toy else None):
+            result = part(bench)
     except Exception as error:
         traceback.print_exc()
         result = {"failure": f"{type(error).__name__}: {error}"[:1000]}

@@ -15,7 +15,7 @@ import transformers
 
 from benchmarks.cuda.bench import Bench
 from benchmarks.cuda.models import family_config, save_random_model, settings
-from benchmarks.cuda.workloads import calls_of, one_tree
+from benchmarks.cuda.workloads import calls_of, groups, one_tree
 from rollmesh.models.tree_attention.cuda_kernel import can_fuse
 from rollmesh.models.tree_attention.interface import Attention
 from rollmesh.models.tree_attention.plan import TreePlan
@@ -60,20 +60,39 @@ def kernel(bench: Bench) -> dict:
     return {"worst_error": {str(dtype): error for dtype, error in worst.items()}, "fused_head_sizes": sorted(fused)}
 
 
-def family(bench: Bench, name: str) -> dict:
+def family(bench: Bench, name: str, compiled: bool = False) -> dict:
     """Sample two turns, take their gradient, train on them, and serve the new weights."""
     with tempfile.TemporaryDirectory() as scratch:
         first, trained = Path(scratch, "first"), Path(scratch, "trained")
         save_random_model(bench, family_config(bench, name), first)
-        return asyncio.run(_cycle(bench, first, trained))
+        return asyncio.run(_cycle(bench, first, trained, compiled))
 
 
-async def _cycle(bench: Bench, first: Path, trained: Path) -> dict:
+def stepping_aside(bench: Bench) -> dict:
+    """A colocated learner leaves the GPU between calls, and takes the steps of one that stays."""
+    config, norms, held = family_config(bench, "qwen3"), {}, {}
+    batch = Batch(groups(bench, config.vocab_size, 1, 400, 4, 400), 0, 1e-4)
+    for call in calls_of(batch.trajectories):
+        call.logprobs[:] = -np.log(config.vocab_size)
+    with tempfile.TemporaryDirectory() as folder:
+        save_random_model(bench, config, folder)
+        for colocated in (True, False):
+            before, chosen = torch.cuda.memory_allocated(), settings(bench, folder)
+            chosen.colocated = colocated
+            backend = TorchBackend(chosen)
+            norms[colocated] = [backend.train(batch).metrics["grad_norm"] for _ in range(3)]
+            held[colocated] = (torch.cuda.memory_allocated() - before) / 1e9
+    assert min(norms[False]) > 0 and np.allclose(norms[True], norms[False], rtol=0.02), norms
+    assert held[True] <= held[False] / 20, held
+    return {"gigabytes_kept": held[True], "by_one_that_stays": held[False]}
+
+
+async def _cycle(bench: Bench, first: Path, trained: Path, compiled: bool) -> dict:
     engine, backend = TorchEngine(settings(bench, first)), TorchBackend(settings(bench, first))
     await engine.start()
     try:
         trajectories = await _two_turns(bench, engine)
-        figures = _against_rows(bench, first, trajectories)
+        figures = _against_rows(bench, first, trajectories, compiled)
         update = backend.train(Batch(trajectories, 0, 1e-2 if bench.toy else 1e-4))
         assert update.tokens_forwarded == len(one_tree(trajectories)), "the learner ran rows, and no tree"
         trained.mkdir()
@@ -118,7 +137,7 @@ async def _sample(engine: TorchEngine, prompt, count: int, seed: int) -> Sample:
     return Sample(np.array(prompt, np.int32), np.array(ids, np.int32), np.array(logprobs, np.float32))
 
 
-def _against_rows(bench: Bench, folder: Path, trajectories: list[Trajectory]) -> dict:
+def _against_rows(bench: Bench, folder: Path, trajectories: list[Trajectory], compiled: bool) -> dict:
     exact, exact_gradient = _row_by_row(_plain(bench, folder, torch.float32), trajectories)
     rounded, rounded_gradient = _row_by_row(_plain(bench, folder, torch.bfloat16), trajectories)
     # The tree's targets are in another order, so each carries its exact logprob along.
@@ -127,7 +146,7 @@ def _against_rows(bench: Bench, folder: Path, trajectories: list[Trajectory]) ->
         replace(one, samples=[replace(call, logprobs=next(parts).numpy()) for call in one.samples])
         for one in trajectories
     ]
-    tree, network = one_tree(marked), Network(_plain(bench, folder, torch.float32), torch.bfloat16, 1.0)
+    tree, network = one_tree(marked), Network(_plain(bench, folder, torch.float32), torch.bfloat16, 1.0, compiled)
     assert network.takes_trees
     advantages, targets = (
         torch.tensor(x, device=bench.device) for x in (tree.targets.advantages, tree.targets.sampler_logprobs)

@@ -75,7 +75,12 @@ def settings(bench: Bench, folder) -> SimpleNamespace:
         model=section(name=str(folder), dtype="bfloat16", trust_remote_code=False),
         inference=section(device=device, context_length=None, max_batch_size=64, cache_tokens=32768),
         learner=section(
-            device=device, micro_batch_tokens=16384, gradient_checkpointing="auto", lora=None, optimizer=adam
+            device=device,
+            micro_batch_tokens=16384,
+            gradient_checkpointing="auto",
+            compile=False,
+            lora=None,
+            optimizer=adam,
         ),
         algorithm=section(**loss, kl_coefficient=0.0, passes_per_batch=1),
         train=section(temperature=1.0, seed=0),

@@ -78,6 +78,20 @@ def micro_batches(bench: Bench) -> dict:
     return {"layers": network.model.config.num_hidden_layers, **figures}
 
 
+def compiled(bench: Bench) -> dict:
+    """The same with `learner.compile`, and then also with no recomputation."""
+    started, figures = time.perf_counter(), {}
+    network = _network(bench, compiled=True)
+    figures["start_seconds"] = time.perf_counter() - started
+    for name, shape in GROUPS.items():
+        tree = one_tree(workloads.groups(bench, network.model.config.vocab_size, *shape))
+        _gradient(network, [tree])
+        figures[name] = _tree_figures(bench, network, tree, repeats=3)
+    half = one_tree(workloads.groups(bench, network.model.config.vocab_size, 1, 3000, 8, 600))
+    figures["3k + 8 x 600, not recomputed"] = _tree_figures(bench, network, half, repeats=3, recompute=False)
+    return figures
+
+
 def long_conversation(bench: Bench) -> dict:
     """Weights and gradient in bfloat16 take as much memory as one of four workers' shares of a full training."""
     network = _network(bench)
@@ -86,29 +100,29 @@ def long_conversation(bench: Bench) -> dict:
     return {**_tree_figures(bench, network, tree, repeats=1), "budget_gigabytes": _allocated(budget)}
 
 
-def _network(bench: Bench) -> Network:
-    network = Network(random_model(bench, measured_config(bench), torch.bfloat16), torch.bfloat16, 1.0)
+def _network(bench: Bench, compiled: bool = False) -> Network:
+    network = Network(random_model(bench, measured_config(bench), torch.bfloat16), torch.bfloat16, 1.0, compiled)
     _gradient(network, [one_tree(workloads.groups(bench, network.model.config.vocab_size, 1, 400, 2, 400))])
     return network
 
 
-def _gradient(network: Network, trees) -> None:
+def _gradient(network: Network, trees, recompute: bool = True) -> None:
     for tree in trees:
-        network.backward(tree, lambda logprobs, _: logprobs.mean(), recompute=True)
+        network.backward(tree, lambda logprobs, _: logprobs.mean(), recompute)
 
 
-def _tree_figures(bench: Bench, network: Network, tree, repeats: int) -> dict:
+def _tree_figures(bench: Bench, network: Network, tree, repeats: int, recompute: bool = True) -> dict:
     """A backward pass counts as two forward passes. The hardware's FLOPs count recomputation too."""
     bench.peak_gigabytes()
     seconds, forward = (
-        bench.seconds(partial(_gradient, network, [tree]), repeats),
+        bench.seconds(partial(_gradient, network, [tree], recompute), repeats),
         sum(model_flops(network.model, tree)),
     )
     return {
         "tokens": len(tree),
         "seconds": seconds,
         "model_flops_share": bench.share_of_peak(3 * forward, seconds),
-        "hardware_flops_share": bench.share_of_peak(4 * forward, seconds),
+        "hardware_flops_share": bench.share_of_peak((3 + recompute) * forward, seconds),
         "peak_gigabytes": bench.peak_gigabytes(),
     }
 

@@ -58,6 +58,8 @@ class LearnerConfig(Section):
     """The tokens in one forward pass. A pass may always hold one and a half times its longest call."""
     gradient_checkpointing: Literal["auto"] | bool = "auto"
     """Recompute activations to save memory. `auto` does so on CUDA, and on a CPU for large micro-batches."""
+    compile: bool = False
+    """Fuse each layer's small operations with `torch.compile`. It needs a C compiler, and slows the first step."""
     lora: LoraConfig | None = None
     """Train adapters only. `{}` takes the defaults."""
     optimizer: OptimizerConfig = OptimizerConfig()

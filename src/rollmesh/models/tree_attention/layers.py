@@ -52,6 +52,7 @@ def _hand_over(mixer: Mixer, _: torch.nn.Module, inputs: tuple[Tensor, ...], opt
     mixer.plan = _plan(options, inputs[0].shape[1], inputs[0].device)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _planned_attention(
     module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:

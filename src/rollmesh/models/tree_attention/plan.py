@@ -44,6 +44,7 @@ class TreePlan:
             return split_attention(query, key, value, self.blocks(attention, query.dtype, split=True), attention.scale)
         return masked_attention(query, key, value, self.blocks(attention, query.dtype, split=False), attention)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def scan(self, step: Step, initial: Tensor, *inputs: Tensor) -> Tensor:
         batches, parents = self._runs
         return batches.scan(step, _Handover(parents, initial), inputs)

@@ -43,10 +43,11 @@ def check_kernel(model: Any, device: torch.device, dtype: torch.dtype) -> None:
     sizes = {layer.head_dim for layer in model.modules() if hasattr(layer, "head_dim")}
     random = torch.Generator().manual_seed(0)
     for size, attention in product(sizes, (Attention(), Attention(window=_PREFIX))):
-        *inputs, pull = (
+        query, key, value, pull = (
             torch.randn(1, heads, len(_FORK), size, generator=random).to(device, dtype).requires_grad_()
             for heads in (4, 2, 2, 4)
         )
+        inputs = query, key, value
         outputs = TreePlan(_FORK, device).attend(*inputs, attention), plain_attention(_FORK, *inputs, attention)
         found, expected = ([output, *torch.autograd.grad(output, inputs, pull.to(output))] for output in outputs)
         for one, other in zip(found, expected, strict=True):

@@ -53,7 +53,7 @@ class TorchBackend:
 
         # What trains is kept in float32, since a step is often smaller than bfloat16 can hold.
         self._model = load_model(config.model, compute if learner.lora else torch.float32, self._device)
-        self._network = Network(self._model, compute, temperature)
+        self._network = Network(self._model, compute, temperature, learner.compile)
         self._reference: Network | None = None
         if learner.lora:
             add_adapters(self._model, learner.lora, config.train.seed)

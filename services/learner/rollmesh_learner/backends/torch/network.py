@@ -22,12 +22,15 @@ TokenLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Network:
-    def __init__(self, model: Any, compute_dtype: torch.dtype, temperature: float) -> None:
+    def __init__(self, model: Any, compute_dtype: torch.dtype, temperature: float, compiled: bool = False) -> None:
         self.model = model
         self._dtype = compute_dtype
         self._temperature = temperature
         self._shape = model.config.get_text_config()
         self._prepare()
+        layers = [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        # Every tree has another size.
+        self._forwards = {one: torch.compile(one.forward, dynamic=True) if compiled else one.forward for one in layers}
         if self.takes_trees and self._device.type == "cuda":
             check_kernel(model, self._device, compute_dtype)
 
@@ -49,7 +52,7 @@ class Network:
 
     def backward(self, tree: PrefixTree, loss: TokenLoss, recompute: bool) -> None:
         """Add the loss's gradient to the parameters'."""
-        with self._recomputing(recompute):
+        with self._training(recompute):
             logprobs, entropy = self._forward(tree)
         loss(logprobs, entropy).backward()
 
@@ -98,13 +101,13 @@ class Network:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=half, cache_enabled=False)
 
     @contextmanager
-    def _recomputing(self, enabled: bool) -> Iterator[None]:
-        """The switch that transformers has for this works only in training mode, which would turn dropout on."""
-        layers = [layer for layer in self.model.modules() if enabled and isinstance(layer, GradientCheckpointingLayer)]
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, preserve_rng_state=False)
+    def _training(self, recompute: bool) -> Iterator[None]:
+        """transformers' own switch for recomputing works only in training mode, which would turn dropout on."""
+        for layer, forward in self._forwards.items():
+            recomputed = partial(checkpoint, forward, use_reentrant=False, preserve_rng_state=False)
+            layer.forward = recomputed if recompute else forward
         try:
             yield
         finally:
-            for layer in layers:
+            for layer in self._forwards:
                 del layer.forward

@@ -94,7 +94,9 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
         if not model.can_generate():
             raise UsageError(f"model.name: verl cannot load a {model.config.architectures[0]}. Use the torch back end.")
         compute = PrecisionType.to_dtype(self.engine_config.mixed_precision["param_dtype"])
-        self._networks.append(ShardedNetwork(model, compute, self._config.train.temperature))
+        self._networks.append(
+            ShardedNetwork(model, compute, self._config.train.temperature, self._config.learner.compile)
+        )
         if lora := self._config.learner.lora:
             add_adapters(model, lora, self._config.train.seed)
         return model
@@ -107,7 +109,7 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
 
 def _as_causal_model(config: Any) -> Any:
     """Where transformers' causal model leaves out the vision tower, so does verl, which would run it in every pass."""
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     text = config.get_text_config()
     if text is config or causal is None or causal.config_class is not type(text):
         return config
