@@ -17,9 +17,9 @@ import transformers
 
 from benchmarks.figures import Pairs, show
 from rollmesh.config import Config
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 from rollmesh_learner.backends.base import Batch
 from rollmesh_learner.backends.torch import TorchBackend
-from rollmesh_learner.trajectory import Sample, Trajectory
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 4096

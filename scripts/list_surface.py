@@ -30,8 +30,8 @@ from rollmesh.graders.loading import built_in_class
 from rollmesh.run_folder import RunFolder
 from rollmesh_cli.main import app
 from rollmesh_gateway import metrics as gateway_metrics
-from rollmesh_learner import metrics as learner_metrics
-from rollmesh_learner.progress import Progress
+from rollmesh_learner.reporting import prometheus as learner_metrics
+from rollmesh_learner.reporting.progress import Progress
 from rollmesh_runner import metrics as runner_metrics
 from rollmesh_runner.environment import mesh_variables
 from rollmesh_runner.local.spawner import NO_ATTEMPT

@@ -11,7 +11,7 @@ import torch
 from rollmesh.transfer.sender import Sender
 from rollmesh.transfer.stream import Stream
 from rollmesh.v1.gateway_pb2 import UpdateWeightsRequest
-from rollmesh_learner.transport import StreamServer
+from rollmesh_learner.weights.transport import StreamServer
 
 
 @asynccontextmanager

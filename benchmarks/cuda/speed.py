@@ -21,8 +21,8 @@ from rollmesh.models.tree_attention.plan import TreePlan
 from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
 from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.backends.network import Network
 from rollmesh_learner.backends.torch import TorchBackend
-from rollmesh_learner.backends.torch.network import Network
 
 MICRO_BATCH_TOKENS = 16384
 

@@ -19,7 +19,7 @@ from rollmesh.transfer.links import finish_work
 from rollmesh.transfer.receiver import Receiver
 from rollmesh.transfer.sender import Sender
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
-from rollmesh_learner.backends.torch.lora import merged_parameters
+from rollmesh_learner.backends.lora import merged_parameters
 
 DTYPE = torch.bfloat16
 STREAMS = 4

@@ -3,8 +3,8 @@
 import numpy as np
 
 from benchmarks.cuda.bench import Bench
-from rollmesh_learner.trajectory import Sample, Trajectory
-from rollmesh_learner.tree import PrefixTree, micro_batches
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree, micro_batches
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 
 # Tasks, the tokens of each one's prompt, its replies, and the tokens of each.
 GROUPS = {

@@ -17,7 +17,7 @@ from rollmesh.service import SERVICES
 from rollmesh.v1 import gateway_pb2, scheduler_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_learner.rollouts import Rollouts
+from rollmesh_learner.rollouts.client import Rollouts
 from tests.project import Project
 from tests.simulated import SECRET, mesh_of
 

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from rollmesh.client import Attempt, Call, Client, Rollout
-from rollmesh_learner.advantage import differ
+from rollmesh_learner.algorithm.advantage import differ
 
 Json = dict[str, Any]
 

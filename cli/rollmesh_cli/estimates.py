@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollmesh_learner.advantage import differ
+from rollmesh_learner.algorithm.advantage import differ
 
 _CONFIDENCE = 0.95
 _RESAMPLES = 2000

@@ -17,7 +17,7 @@ from rollmesh_gateway.engines.torch.batcher import Batcher
 from rollmesh_gateway.engines.torch.distribution import Distribution
 from rollmesh_gateway.engines.torch.reply import Reply
 from rollmesh_gateway.engines.torch.tree_decoder import TreeDecoder
-from rollmesh_learner.policy import PROBE
+from rollmesh_learner.weights.publisher import PROBE
 from tests.conftest import SMALL_MODEL
 from tests.gateway.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete
 from tests.tiny_models import (

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rollmesh_learner.algorithm.types import Trajectory
 from rollmesh_learner.backends.base import Batch
 from rollmesh_learner.backends.torch import TorchBackend
-from rollmesh_learner.trajectory import Trajectory
 from tests.learner.backend_contract import PROBE, RATE, assert_same_weights, exported, probe, sample
 from tests.tiny_models import VOCAB_SIZE, plain_model
 

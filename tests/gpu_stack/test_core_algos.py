@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from rollmesh.config.learner import AlgorithmConfig
-from rollmesh_learner.advantage import group_advantages
-from rollmesh_learner.loss import Objective, policy_loss
-from rollmesh_learner.tree import Targets
+from rollmesh_learner.algorithm.advantage import group_advantages
+from rollmesh_learner.algorithm.loss import Objective, policy_loss
+from rollmesh_learner.algorithm.prefix_tree import Targets
 
 GROUPS = [[1.0, 0.0, 0.25, 0.0], [0.5, 0.75, -1.0, 3.0]]
 

@@ -46,7 +46,8 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def shared_workers(model_folder):
     with closing(VerlBackend(two_workers(model_folder))) as first, pytest.MonkeyPatch.context() as patch:
-        from rollmesh_learner.backends.verl import settings, worker, workers
+        from rollmesh_learner.backends.verl import settings, worker
+        from rollmesh_learner.backends.verl import worker_group as workers
 
         def made_anew(config, dtype, cuda, variables):
             fresh = settings.worker_config(config, dtype, cuda)

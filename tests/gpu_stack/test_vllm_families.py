@@ -15,8 +15,8 @@ from rollmesh.transfer.stream import Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest
 from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.policy import PROBE
-from rollmesh_learner.transport import SharedFolder, StreamServer
+from rollmesh_learner.weights.publisher import PROBE
+from rollmesh_learner.weights.transport import SharedFolder, StreamServer
 from tests.gateway.engine_contract import PROMPT, assert_sampled_from, complete
 from tests.gpu_stack.servers import NEWEST, SHAPE, started
 from tests.tiny_models import config_for, make_model, plain_model

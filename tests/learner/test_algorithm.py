@@ -7,11 +7,11 @@ from pydantic import ValidationError
 
 from rollmesh.config import Config
 from rollmesh.config.learner import AlgorithmConfig
-from rollmesh_learner.advantage import with_advantages
-from rollmesh_learner.loss import Objective, policy_loss
-from rollmesh_learner.schedule import learning_rate
-from rollmesh_learner.trajectory import Sample, Trajectory
-from rollmesh_learner.tree import Targets
+from rollmesh_learner.algorithm.advantage import with_advantages
+from rollmesh_learner.algorithm.loss import Objective, policy_loss
+from rollmesh_learner.algorithm.lr_schedule import learning_rate
+from rollmesh_learner.algorithm.prefix_tree import Targets
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 
 FAILED = "failed"
 

@@ -7,7 +7,7 @@ import transformers
 from rollmesh.config.learner import LoraConfig
 from rollmesh.models import budget
 from rollmesh.models.budget import Shape, learner_budget, micro_batch_tokens
-from rollmesh_learner.backends.torch.lora import add_adapters
+from rollmesh_learner.backends.lora import add_adapters
 from tests.gpu_machine import A100_MEBIBYTES
 from tests.real_shapes import LARGE, MEDIUM, SMALL, real_config
 

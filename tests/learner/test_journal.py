@@ -5,7 +5,7 @@ import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollmesh.run_folder import RunFolder
-from rollmesh_learner.journal import Journal
+from rollmesh_learner.reporting.files import Journal
 
 
 def test_tensorboard_drops_the_steps_that_a_resumed_run_takes_again(tmp_path):

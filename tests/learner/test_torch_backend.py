@@ -11,12 +11,13 @@ from rollmesh.models import head
 from rollmesh.models.tree_attention import plan
 from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
+from rollmesh_learner.algorithm.loss import Objective, policy_loss
+from rollmesh_learner.algorithm.prefix_tree import micro_batches
+from rollmesh_learner.algorithm.types import Trajectory
+from rollmesh_learner.backends import network
 from rollmesh_learner.backends.base import Batch
-from rollmesh_learner.backends.torch import TorchBackend, network
+from rollmesh_learner.backends.torch import TorchBackend
 from rollmesh_learner.backends.torch import backend as backend_module
-from rollmesh_learner.loss import Objective, policy_loss
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.tree import micro_batches
 from tests.learner.backend_contract import (
     GENTLE,
     PROBE,

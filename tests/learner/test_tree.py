@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh_learner.trajectory import Sample, Trajectory
-from rollmesh_learner.tree import micro_batches, rows
+from rollmesh_learner.algorithm.prefix_tree import micro_batches, rows
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 
 
 def rollout(*calls):

@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollmesh_learner.algorithm.prefix_tree import micro_batches
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 from rollmesh_learner.backends.verl.balance import deal, even_trees
-from rollmesh_learner.trajectory import Sample, Trajectory
-from rollmesh_learner.tree import micro_batches
 
 
 def rollouts(seed, groups, group_size):

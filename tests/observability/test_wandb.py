@@ -39,7 +39,7 @@ async def test_failure_of_wandb_does_not_stop_training(tmp_path, monkeypatch, ca
     def broken(self):
         raise ConnectionError("it is down")
 
-    monkeypatch.setattr("rollmesh_learner.wandb_log.WandbLog._start", broken)
+    monkeypatch.setattr("rollmesh_learner.reporting.wandb_log.WandbLog._start", broken)
     project = Project(tmp_path, grader=None, wandb={"project": "tests"})
     await simulated.train(simulated.mesh_of(project))
     assert project.summary()["complete"]

@@ -4,13 +4,13 @@ import time
 from typing import Any
 
 from rollmesh.errors import RollmeshError
-from rollmesh_learner.advantage import with_advantages
+from rollmesh_learner.algorithm.advantage import with_advantages
+from rollmesh_learner.algorithm.lr_schedule import learning_rate
 from rollmesh_learner.backends.base import Batch, Update
-from rollmesh_learner.feed import Collected, Feed
-from rollmesh_learner.policy import Policy
-from rollmesh_learner.run import Run
-from rollmesh_learner.schedule import learning_rate
-from rollmesh_learner.scores import Scores
+from rollmesh_learner.reporting.rewards import Scores
+from rollmesh_learner.rollouts.task_queue import Collected, Feed
+from rollmesh_learner.run.lifecycle import Run
+from rollmesh_learner.weights.publisher import Policy
 
 _DEFAULT_IDLE_STEPS = 20
 

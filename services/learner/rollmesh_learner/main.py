@@ -21,26 +21,26 @@ from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1 import learner_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_learner import metrics
 from rollmesh_learner.backends.base import Backend
 from rollmesh_learner.backends.dummy import DummyBackend
 from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.checkpoints import Checkpoints
-from rollmesh_learner.controls import Controls
-from rollmesh_learner.feed import Feed
-from rollmesh_learner.journal import Journal
 from rollmesh_learner.loop import train
-from rollmesh_learner.monitors import open_monitors
-from rollmesh_learner.policy import Policy
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Rollouts
-from rollmesh_learner.run import Run, StopRequestedError
+from rollmesh_learner.reporting import prometheus as metrics
+from rollmesh_learner.reporting.exporters import open_monitors
+from rollmesh_learner.reporting.files import Journal
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.reporting.stalls import report_stalls
+from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.task_queue import Feed
+from rollmesh_learner.run.checkpoints import Checkpoints
+from rollmesh_learner.run.controls import Controls
+from rollmesh_learner.run.lifecycle import Run, StopRequestedError
+from rollmesh_learner.run.state import RunState
 from rollmesh_learner.servicer import service
-from rollmesh_learner.stalls import report_stalls
-from rollmesh_learner.state import RunState
-from rollmesh_learner.transport import open_transports
-from rollmesh_learner.turns import having_the_gpus
+from rollmesh_learner.weights.colocation import having_the_gpus
+from rollmesh_learner.weights.publisher import Policy
+from rollmesh_learner.weights.transport import open_transports
 
 
 async def run(mesh: Mesh, training: bool = True, backend: Callable[[], Backend] | None = None) -> None:

@@ -8,8 +8,8 @@ from rollmesh.credentials import Role
 from rollmesh.rpc import RefusalError
 from rollmesh.server import Context, Service
 from rollmesh.v1 import learner_pb2 as pb
-from rollmesh_learner.controls import Controls
-from rollmesh_learner.progress import Progress
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.run.controls import Controls
 
 
 def service(progress: Progress, controls: Controls) -> Service:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.algorithm.types import Trajectory
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,13 @@ from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, dty
 from rollmesh.models.weights import outgoing, read_weights, write_weights
 from rollmesh.transfer.sender import Sender
 from rollmesh.transfer.stream import Order
+from rollmesh_learner.algorithm.loss import Objective, add_up, policy_loss, summarise, with_gradient
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree, micro_batches, rows
+from rollmesh_learner.algorithm.types import Trajectory
 from rollmesh_learner.backends.base import Batch, Update
-from rollmesh_learner.backends.torch.lora import adapters_off, add_adapters, merged_parameters
-from rollmesh_learner.backends.torch.network import Network
-from rollmesh_learner.backends.torch.offload import is_out_of_memory, move, release_gpu_memory
-from rollmesh_learner.loss import Objective, add_up, policy_loss, summarise, with_gradient
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.tree import PrefixTree, micro_batches, rows
+from rollmesh_learner.backends.lora import adapters_off, add_adapters, merged_parameters
+from rollmesh_learner.backends.network import Network
+from rollmesh_learner.backends.offload import is_out_of_memory, move, release_gpu_memory
 
 if TYPE_CHECKING:
     from rollmesh.config import Config

@@ -12,15 +12,15 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.transfer.stream import Order
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree, rows
+from rollmesh_learner.algorithm.types import Trajectory
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.backends.verl.balance import deal, even_trees
-from rollmesh_learner.backends.verl.cluster import connected, uses_cuda
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.tree import PrefixTree, rows
+from rollmesh_learner.backends.verl.ray_cluster import connected, uses_cuda
 
 with needs_extra("verl", "the verl back end"):
     from rollmesh.models.loading import load_tokenizer
-    from rollmesh_learner.loss import Objective, summarise, with_gradient
+    from rollmesh_learner.algorithm.loss import Objective, summarise, with_gradient
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class VerlBackend:
         with ExitStack() as stack:
             stack.enter_context(connected(config))
             with needs_extra("verl", "the verl back end"):
-                from rollmesh_learner.backends.verl.workers import Workers  # verl reads those variables on import
+                from rollmesh_learner.backends.verl.worker_group import Workers  # verl reads those variables on import
 
             self._workers = Workers(config, self.dtype, cuda, variables)
             self._takes_trees: bool = self._workers.call("prepare", config)

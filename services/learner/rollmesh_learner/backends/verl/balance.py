@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.tree import PrefixTree, micro_batches
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree, micro_batches
+from rollmesh_learner.algorithm.types import Trajectory
 
 Share = list[PrefixTree | None]
 """One rank's tree in each round. A rank with none must still join in the round."""

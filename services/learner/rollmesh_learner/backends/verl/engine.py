@@ -15,13 +15,13 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.models.loading import avoid_cudnn_attention
-from rollmesh_learner.backends.torch.lora import adapters_off, add_adapters
+from rollmesh_learner.algorithm.loss import Objective, policy_loss
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree, Targets
+from rollmesh_learner.backends.lora import adapters_off, add_adapters
 from rollmesh_learner.backends.verl.balance import Share
 from rollmesh_learner.backends.verl.lockstep import Lockstep
 from rollmesh_learner.backends.verl.network import ShardedNetwork
 from rollmesh_learner.backends.verl.settings import MODEL_TYPE
-from rollmesh_learner.loss import Objective, policy_loss
-from rollmesh_learner.tree import PrefixTree, Targets
 
 _ZERO: Any = np.zeros(1, np.int64)
 # What a rank runs in a round in which it has no tree.

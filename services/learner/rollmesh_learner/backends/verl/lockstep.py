@@ -12,7 +12,7 @@ import torch.distributed as distributed
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
-from rollmesh_learner.backends.torch.offload import is_out_of_memory
+from rollmesh_learner.backends.offload import is_out_of_memory
 
 T = TypeVar("T")
 

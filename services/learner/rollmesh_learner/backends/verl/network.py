@@ -13,8 +13,8 @@ from verl.utils.device import get_device_id
 from rollmesh.models.head import has_separable_head
 from rollmesh.models.tree_attention.layers import follow_plans
 from rollmesh.models.tree_attention.support import enable_tree_attention
-from rollmesh_learner.backends.torch.network import Network
-from rollmesh_learner.tree import PrefixTree
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree
+from rollmesh_learner.backends.network import Network
 
 
 class ShardedNetwork(Network):

@@ -17,11 +17,11 @@ from rollmesh.models.weights import outgoing, write_weights
 from rollmesh.transfer.links import gpu_of
 from rollmesh.transfer.sender import Sender, share_of
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.backends.torch.offload import release_gpu_memory
+from rollmesh_learner.algorithm.loss import Objective, add_up
+from rollmesh_learner.backends.offload import release_gpu_memory
 from rollmesh_learner.backends.verl.balance import Share
 from rollmesh_learner.backends.verl.engine import TreeEngine
 from rollmesh_learner.backends.verl.export import whole_parameters
-from rollmesh_learner.loss import Objective, add_up
 
 
 class TreeWorker(TrainingWorker):  # type: ignore[misc]

@@ -19,7 +19,7 @@ from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_learner.trajectory import Sample, Trajectory
+from rollmesh_learner.algorithm.types import Sample, Trajectory
 
 _BYTES_PER_SUBMISSION = 32 << 20
 

@@ -11,14 +11,14 @@ from rollmesh.datasets import Tasks
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.processes import first_of
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.checkpoints import Checkpoints
-from rollmesh_learner.controls import Controls
-from rollmesh_learner.journal import Journal
-from rollmesh_learner.monitors import Monitors
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Rollouts
-from rollmesh_learner.state import RunState
-from rollmesh_learner.validation import validate
+from rollmesh_learner.reporting.exporters import Monitors
+from rollmesh_learner.reporting.files import Journal
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.validation import validate
+from rollmesh_learner.run.checkpoints import Checkpoints
+from rollmesh_learner.run.controls import Controls
+from rollmesh_learner.run.state import RunState
 
 T = TypeVar("T")
 _SECONDS_TO_TIDY_UP = 20

@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from rollmesh.models.prefixes import shared_length
-from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.algorithm.types import Trajectory
 
 if TYPE_CHECKING:
     from rollmesh.calls import Tokens

@@ -10,9 +10,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from rollmesh_learner.algorithm.prefix_tree import Targets
+from rollmesh_learner.algorithm.types import Trajectory
 from rollmesh_learner.backends.base import Batch, Update
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.tree import Targets
 
 if TYPE_CHECKING:
     from rollmesh.config.learner import AlgorithmConfig

@@ -9,8 +9,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollmesh.rpc import Peer, connect
 from rollmesh.service import Mesh
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Rollouts
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.rollouts.client import Rollouts
 
 _ANSWER_SECONDS = 5
 

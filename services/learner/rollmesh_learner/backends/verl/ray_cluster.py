@@ -16,7 +16,7 @@ from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.gpus import verl_gpus
 from rollmesh.processes import describe_exit, tethered
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
-from rollmesh_learner.backends.verl import head
+from rollmesh_learner.backends.verl import ray_head as head
 
 # Ray gives its own parts a fixed time to start, which they can miss on a busy machine.
 _STARTS = 3

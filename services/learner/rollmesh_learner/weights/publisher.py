@@ -16,9 +16,9 @@ from rollmesh.rpc import persist
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.state import RunState
-from rollmesh_learner.transport import Transport
-from rollmesh_learner.turns import having_the_gpus
+from rollmesh_learner.run.state import RunState
+from rollmesh_learner.weights.colocation import having_the_gpus
+from rollmesh_learner.weights.transport import Transport
 
 log = logging.getLogger(__name__)
 

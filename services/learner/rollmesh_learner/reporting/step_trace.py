@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from rollmesh.spans import ROLLOUT_ID, set_attributes
 from rollmesh.telemetry.collector import new_span
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.algorithm.types import Trajectory
 
 # Collectors drop a span's links beyond this many.
 _LINKS_PER_SPAN = 128

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 from rollmesh.config import Config
 from rollmesh.telemetry.collector import open_collector
-from rollmesh_learner.journal import Line
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Group, Rollouts
-from rollmesh_learner.step_trace import step_spans
-from rollmesh_learner.trajectory import Trajectory
-from rollmesh_learner.usage import measuring_usage
-from rollmesh_learner.wandb_log import WandbLog
+from rollmesh_learner.algorithm.types import Trajectory
+from rollmesh_learner.reporting.files import Line
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.reporting.step_trace import step_spans
+from rollmesh_learner.reporting.usage import measuring_usage
+from rollmesh_learner.reporting.wandb_log import WandbLog
+from rollmesh_learner.rollouts.client import Group, Rollouts
 
 if TYPE_CHECKING:
     from rollmesh.telemetry.exporter import Collector

@@ -12,7 +12,7 @@ from rollmesh.run_folder import RunFolder
 from rollmesh.usage import Usage
 from rollmesh.v1.gateway_pb2 import GetEngineUsageRequest
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
-from rollmesh_learner.progress import Progress
+from rollmesh_learner.reporting.progress import Progress
 
 _PATIENCE_SECONDS = 2
 

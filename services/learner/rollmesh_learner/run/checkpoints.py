@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 from rollmesh.errors import RollmeshError
 from rollmesh.run_folder import flush_to_disk, write_text
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.state import RunState
+from rollmesh_learner.run.state import RunState
 
 MANIFEST = "rollmesh.json"
 

@@ -10,9 +10,9 @@ import numpy.typing as npt
 from rollmesh.config.train import TrainConfig
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Group, Rollouts
-from rollmesh_learner.state import RunState, Slot
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.rollouts.client import Group, Rollouts
+from rollmesh_learner.run.state import RunState, Slot
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from rollmesh.models.head import chunked_logprobs, has_separable_head, head_of
 from rollmesh.models.logprobs import score
 from rollmesh.models.tree_attention.layers import tree_inputs
 from rollmesh.models.tree_attention.support import check_kernel, enable_tree_attention
-from rollmesh_learner.tree import PrefixTree
+from rollmesh_learner.algorithm.prefix_tree import PrefixTree
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """Gives the loss of a tree's targets, from their logprobs and entropies."""

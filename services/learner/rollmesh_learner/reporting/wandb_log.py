@@ -11,8 +11,8 @@ from rollmesh.config.monitoring import WandbConfig
 from rollmesh.errors import describe
 from rollmesh.messages import message_text
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_learner.journal import Line, scalars
-from rollmesh_learner.rollouts import Rollouts
+from rollmesh_learner.reporting.files import Line, scalars
+from rollmesh_learner.rollouts.client import Rollouts
 
 _BACKLOG = 1000
 _SECONDS_TO_CLOSE = 60

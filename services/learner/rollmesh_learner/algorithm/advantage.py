@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from rollmesh.config import Config
-from rollmesh_learner.trajectory import Trajectory
+from rollmesh_learner.algorithm.types import Trajectory
 
 # Rewards this close differ by rounding alone, which AdamW would scale up into a full step.
 _ROUNDING = 1e-9

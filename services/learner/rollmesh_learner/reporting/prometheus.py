@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rollmesh.telemetry.metrics import Page, new_registry, page_of
-from rollmesh_learner.progress import Progress
+from rollmesh_learner.reporting.progress import Progress
 
 _PHASES = ("starting", "rollouts", "training", "publishing", "validating", "saving", "paused", "finished")
 OF_LAST_STEP = {

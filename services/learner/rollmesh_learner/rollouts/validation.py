@@ -4,9 +4,9 @@ import itertools
 
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
-from rollmesh_learner.progress import Progress
-from rollmesh_learner.rollouts import Rollouts
-from rollmesh_learner.scores import Scores
+from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.reporting.rewards import Scores
+from rollmesh_learner.rollouts.client import Rollouts
 
 # Enough to keep many runners busy, without a large set ever being in memory whole.
 _GROUPS_IN_FLIGHT = 1024

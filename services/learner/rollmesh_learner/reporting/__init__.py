@@ -1,0 +1,1 @@
+"""What a run tells its user: files, metrics, traces and warnings."""

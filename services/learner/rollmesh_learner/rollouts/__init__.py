@@ -1,0 +1,1 @@
+"""Which tasks are run next, and how their rollouts reach the learner."""

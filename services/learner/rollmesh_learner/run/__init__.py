@@ -1,0 +1,1 @@
+"""A run's life: its start, its checkpoints, the user's controls and its end."""
