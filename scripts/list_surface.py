@@ -29,7 +29,7 @@ from rollmesh.graders import Transcript
 from rollmesh.graders.loading import built_in_class
 from rollmesh.run_folder import RunFolder
 from rollmesh_cli.main import app
-from rollmesh_gateway import metrics as gateway_metrics
+from rollmesh_gateway.telemetry import metrics as gateway_metrics
 from rollmesh_learner.reporting import prometheus as learner_metrics
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_runner import metrics as runner_metrics

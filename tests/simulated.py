@@ -15,7 +15,7 @@ from rollmesh.rpc import connect
 from rollmesh.service import SERVICES, Mesh
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_gateway.gateway import open_gateway
+from rollmesh_gateway.app import open_gateway
 from rollmesh_learner import main as learner
 from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend

@@ -10,9 +10,9 @@ from benchmarks.mock.agent import WORDS
 from rollmesh.config import Config, load_config
 from rollmesh.processes import run_service
 from rollmesh.service import Mesh
+from rollmesh_gateway.app import open_gateway
 from rollmesh_gateway.engines.base import Chunk, Sampling
 from rollmesh_gateway.engines.dummy import DummyEngine
-from rollmesh_gateway.gateway import open_gateway
 from rollmesh_gateway.text.huggingface import HuggingFaceTokenizer
 
 

@@ -14,8 +14,8 @@ from rollmesh.rpc import bearer, connect
 from rollmesh.service import Mesh
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
+from rollmesh_gateway.app import open_gateway
 from rollmesh_gateway.engines.base import Chunk, Fingerprint
-from rollmesh_gateway.gateway import open_gateway
 from rollmesh_gateway.text.tokenizer import ByteTokenizer
 
 SIGNER = Signer("a secret for tests")

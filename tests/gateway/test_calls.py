@@ -17,9 +17,10 @@ from rollmesh.errors import RollmeshError
 from rollmesh.rpc import connect, persist
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
-from rollmesh_gateway import attempts, main
+from rollmesh_gateway import main
+from rollmesh_gateway.calls import attempts
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError
-from rollmesh_gateway.store import TokenStore
+from rollmesh_gateway.store.token_store import TokenStore
 from rollmesh_gateway.text.tokenizer import ByteTokenizer
 from tests.gateway.harness import (
     CALL_TEXT,

@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmesh.config.model import ModelConfig
-from rollmesh_gateway.attempts import Attempt
-from rollmesh_gateway.dialects.chat import ChatCompletions
+from rollmesh_gateway.calls.attempts import Attempt
+from rollmesh_gateway.calls.types import Exchange, Reply
 from rollmesh_gateway.engines.base import Chunk
-from rollmesh_gateway.exchange import Exchange, Reply
+from rollmesh_gateway.http.dialects.chat import ChatCompletions
+from rollmesh_gateway.policy.reply_builder import Transcriber
 from rollmesh_gateway.text.chat_format import ChatFormat
-from rollmesh_gateway.text.encoder import PieceCache
 from rollmesh_gateway.text.grammar import schema_for
-from rollmesh_gateway.transcriber import Transcriber
+from rollmesh_gateway.text.prompt_encoder import PieceCache
 from tests.gateway.harness import CALL_TEXT, HELLO, TOOL, ScriptedEngine, running_gateway
 from tests.gateway.vocabularies import byte_level, sentence_piece
 

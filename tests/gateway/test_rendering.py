@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError
 from rollmesh_gateway import main
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.dialects.chat import ChatCompletions
+from rollmesh_gateway.http.dialects.chat import ChatCompletions
+from rollmesh_gateway.http.errors import ApiError
 from rollmesh_gateway.text.chat_format import ChatFormat
-from rollmesh_gateway.text.encoder import PieceCache
 from rollmesh_gateway.text.huggingface import HuggingFaceTokenizer
+from rollmesh_gateway.text.prompt_encoder import PieceCache
 from rollmesh_gateway.text.tokenizer import ByteTokenizer
 from tests.conftest import SMALL_MODEL
 from tests.gateway.harness import HELLO, TOOL, make_mesh

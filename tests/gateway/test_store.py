@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from rollmesh.calls import whole_conversations, whole_prompts
 from rollmesh.database import sqlite_url
 from rollmesh.v1 import gateway_pb2 as pb
-from rollmesh_gateway import store
 from rollmesh_gateway.differences import Context, Differences
+from rollmesh_gateway.store import token_store as store
 from tests.gateway.harness import HELLO, TOOL, ScriptedEngine, new_attempt, running_gateway
 from tests.gateway.vocabularies import WORDS, byte_level
 

@@ -14,8 +14,8 @@ from rollmesh.models.tree_attention.support import enable_tree_attention
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Sampling
 from rollmesh_gateway.engines.torch import TorchEngine, linear
 from rollmesh_gateway.engines.torch.batcher import Batcher
-from rollmesh_gateway.engines.torch.distribution import Distribution
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.generation import Reply
+from rollmesh_gateway.engines.torch.sampler import Distribution
 from rollmesh_gateway.engines.torch.tree_decoder import TreeDecoder
 from rollmesh_learner.weights.publisher import PROBE
 from tests.conftest import SMALL_MODEL

@@ -13,7 +13,7 @@ from rollmesh.config import load_config
 from rollmesh.config.monitoring import METRICS_SOURCES
 from rollmesh.telemetry.metrics import BoundedLabel, new_registry, page_of, serving_metrics
 from rollmesh_cli.monitoring_check import check_monitoring
-from rollmesh_gateway.metrics import REGISTRY
+from rollmesh_gateway.telemetry.metrics import REGISTRY
 from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from tests import simulated
@@ -101,7 +101,7 @@ async def test_taken_port_fails_the_preflight_but_not_a_running_service(tmp_path
 
 def test_prefix_cache_counts_what_it_finds_and_what_it_computes():
     pytest.importorskip("torch")
-    from rollmesh_gateway.engines.torch.cache import PrefixCache
+    from rollmesh_gateway.engines.torch.prefix_cache import PrefixCache
 
     def counts():
         name = "rollmesh_prefix_cache_tokens_total"

@@ -179,6 +179,6 @@ def test_standard_variables_choose_the_protocol(monkeypatch, variables, expected
 
 
 def test_without_a_collector_no_service_imports_the_sdk_or_wandb():
-    modules = "rollmesh_gateway.gateway, rollmesh_scheduler.main, rollmesh_learner.main, rollmesh_runner.main"
+    modules = "rollmesh_gateway.app, rollmesh_scheduler.main, rollmesh_learner.main, rollmesh_runner.main"
     code = f"import sys, {modules}; print([name for name in ('opentelemetry.sdk', 'wandb') if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -6,12 +6,12 @@ from contextlib import closing
 from rollmesh.server import serve
 from rollmesh.service import Mesh
 from rollmesh_gateway.archive import ArchiveServicer
-from rollmesh_gateway.store import SQLITE_FILE, TokenStore
+from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
 
 
 async def run(mesh: Mesh) -> None:
     """Serve until cancelled, or until something happens that must stop the run."""
-    from rollmesh_gateway.gateway import open_gateway  # reading a finished run needs none of it
+    from rollmesh_gateway.app import open_gateway  # reading a finished run needs none of it
 
     async with open_gateway(mesh) as gateway:
         raise await gateway.failure

@@ -11,7 +11,7 @@ from rollmesh.rpc import RefusalError, bearer_token
 from rollmesh.server import Context, Service, metadata_of
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.store import TokenStore
+from rollmesh_gateway.store.token_store import TokenStore
 
 _ADMIN, _READERS = {Role.ADMIN}, {Role.ADMIN, Role.RUNNER, Role.SIDECAR}
 _ACCESS: dict[str, Collection[Role] | None] = {

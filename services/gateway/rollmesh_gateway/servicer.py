@@ -10,15 +10,15 @@ from rollmesh.errors import RollmeshError
 from rollmesh.rpc import RefusalError
 from rollmesh.server import Context, metadata_of
 from rollmesh.v1 import gateway_pb2 as pb
-from rollmesh_gateway.api import Api
-from rollmesh_gateway.api_error import ApiError, MeshFaultError
-from rollmesh_gateway.attempts import Attempt, Attempts
-from rollmesh_gateway.exchange import Exchange, Model, Reply, Request
-from rollmesh_gateway.policy import PolicyModel
+from rollmesh_gateway.calls.attempts import Attempt, Attempts
+from rollmesh_gateway.calls.types import Exchange, Model, Reply, Request
+from rollmesh_gateway.http.errors import ApiError, MeshFaultError
+from rollmesh_gateway.http.response_writer import Responder
+from rollmesh_gateway.http.routes import Api
+from rollmesh_gateway.policy.sampling import PolicyModel
+from rollmesh_gateway.policy.weight_gate import Weights
 from rollmesh_gateway.records_servicer import RecordsServicer, check_own
-from rollmesh_gateway.responder import Responder
-from rollmesh_gateway.store import TokenStore
-from rollmesh_gateway.weights import Weights
+from rollmesh_gateway.store.token_store import TokenStore
 
 _SUMMARY = ("call_index", "span_id", "status", "response_bytes", "error", "prompt_tokens", "completion_tokens")
 

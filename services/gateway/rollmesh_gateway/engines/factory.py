@@ -4,7 +4,7 @@ from rollmesh.config import Config
 from rollmesh.errors import needs_extra
 from rollmesh_gateway.engines.base import Engine
 from rollmesh_gateway.engines.dummy import DummyEngine
-from rollmesh_gateway.metrics import PREFIX_CACHE
+from rollmesh_gateway.telemetry.metrics import PREFIX_CACHE
 from rollmesh_gateway.text.tokenizer import ByteTokenizer, Tokenizer
 
 

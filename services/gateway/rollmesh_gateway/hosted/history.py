@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.exchange import Json
+from rollmesh_gateway.calls.types import Json
+from rollmesh_gateway.http.errors import ApiError
 
 _REASONING = "reasoning_content"
 

@@ -9,11 +9,11 @@ import orjson
 from pydantic import BaseModel, Field, ValidationError
 
 from rollmesh.errors import RollmeshError
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.attempts import Attempt
-from rollmesh_gateway.exchange import Delta, Exchange, Json, Request, ToolCall
+from rollmesh_gateway.calls.attempts import Attempt
+from rollmesh_gateway.calls.types import Delta, Exchange, Json, Request, ToolCall
 from rollmesh_gateway.hosted.history import History, refuses_reasoning
 from rollmesh_gateway.hosted.provider import Provider
+from rollmesh_gateway.http.errors import ApiError
 
 _BYTES_PER_TOKEN = 4
 

@@ -10,15 +10,15 @@ import numpy as np
 from rollmesh.calls import Tokens
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
-from rollmesh_gateway.api_error import ApiError, ContextLengthError
-from rollmesh_gateway.exchange import Json, Request
-from rollmesh_gateway.text.encoder import Encoder, PieceCache
-from rollmesh_gateway.text.families import RendererSyntax, find_syntax
+from rollmesh_gateway.calls.types import Json, Request
+from rollmesh_gateway.http.errors import ApiError, ContextLengthError
 from rollmesh_gateway.text.messages import for_template, with_system_as_user, with_tools_as_text
-from rollmesh_gateway.text.reader import END_THINK, THINK, Reader, State
-from rollmesh_gateway.text.syntax import BareJson, Hermes, Parsed
+from rollmesh_gateway.text.prompt_encoder import Encoder, PieceCache
+from rollmesh_gateway.text.reply_parser import END_THINK, THINK, Reader, State
 from rollmesh_gateway.text.template import ChatTemplate
 from rollmesh_gateway.text.tokenizer import BREAK, Tokenizer
+from rollmesh_gateway.text.tool_families import RendererSyntax, find_syntax
+from rollmesh_gateway.text.tool_syntax import BareJson, Hermes, Parsed
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollmesh_gateway.exchange import Json, Request
+from rollmesh_gateway.calls.types import Json, Request
 
 
 def schema_for(request: Request) -> Json | None:

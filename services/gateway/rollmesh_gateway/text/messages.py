@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from rollmesh_gateway.text.syntax import parse_object
+from rollmesh_gateway.text.tool_syntax import parse_object
 
 Json = dict[str, Any]
 

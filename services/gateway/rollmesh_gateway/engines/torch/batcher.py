@@ -10,8 +10,8 @@ from torch import Tensor
 from rollmesh.errors import describe
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError
 from rollmesh_gateway.engines.torch.decoder import Decoder
-from rollmesh_gateway.engines.torch.distribution import Distribution, NotFiniteError
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.generation import Reply
+from rollmesh_gateway.engines.torch.sampler import Distribution, NotFiniteError
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.generation import Reply
 
 
 class Decoder(Protocol):

@@ -19,10 +19,10 @@ from rollmesh.transfer.receiver import Receiver
 from rollmesh.transfer.stream import LinkError, Order, Stream, TransferError
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.torch.batcher import Batcher, Failure
-from rollmesh_gateway.engines.torch.cache import CountTokens, uncounted
 from rollmesh_gateway.engines.torch.factory import make_decoder
+from rollmesh_gateway.engines.torch.generation import Reply
 from rollmesh_gateway.engines.torch.linear import accelerate_linear_layers
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.prefix_cache import CountTokens, uncounted
 
 if TYPE_CHECKING:
     from rollmesh.config import Config

@@ -3,8 +3,8 @@
 from typing import Any
 
 from rollmesh.models.tree_attention.support import enable_tree_attention
-from rollmesh_gateway.engines.torch.cache import CountTokens
 from rollmesh_gateway.engines.torch.decoder import Decoder
+from rollmesh_gateway.engines.torch.prefix_cache import CountTokens
 from rollmesh_gateway.engines.torch.row_decoder import RowDecoder
 from rollmesh_gateway.engines.torch.tree_decoder import TreeDecoder
 

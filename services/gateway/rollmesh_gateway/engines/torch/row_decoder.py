@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.generation import Reply
 
 
 class RowDecoder:

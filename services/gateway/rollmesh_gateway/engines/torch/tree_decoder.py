@@ -9,10 +9,10 @@ from torch import Tensor
 
 from rollmesh.models.tree_attention.interface import Indices
 from rollmesh.models.tree_attention.mixers import Mixer
-from rollmesh_gateway.engines.torch.cache import CountTokens, PrefixCache, uncounted
+from rollmesh_gateway.engines.torch.blocks import Run
+from rollmesh_gateway.engines.torch.generation import Reply
 from rollmesh_gateway.engines.torch.pass_plan import PassPlan, Pools
-from rollmesh_gateway.engines.torch.planning import Run
-from rollmesh_gateway.engines.torch.reply import Reply
+from rollmesh_gateway.engines.torch.prefix_cache import CountTokens, PrefixCache, uncounted
 from rollmesh_gateway.engines.torch.snapshots import Snapshots
 
 # A long prompt goes in pieces, which bounds memory and the wait of replies that are streaming.

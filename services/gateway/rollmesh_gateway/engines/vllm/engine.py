@@ -15,10 +15,10 @@ from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.gpus import vllm_gpus
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
+from rollmesh_gateway.engines.vllm.generate import sample, score
 from rollmesh_gateway.engines.vllm.launch import Launch, first_weights
 from rollmesh_gateway.engines.vllm.pool import Pool
 from rollmesh_gateway.engines.vllm.replica import Replica, ReplicaError
-from rollmesh_gateway.engines.vllm.tokens import sample, score
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

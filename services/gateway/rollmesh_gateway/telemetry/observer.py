@@ -14,10 +14,10 @@ from rollmesh import spans
 from rollmesh.config import Config
 from rollmesh.credentials import AttemptClaims
 from rollmesh.telemetry.collector import new_span
-from rollmesh_gateway import metrics
-from rollmesh_gateway.api_error import ApiError, MeshFaultError
-from rollmesh_gateway.attempts import AttemptClosedError
-from rollmesh_gateway.exchange import Exchange, Json
+from rollmesh_gateway.calls.attempts import AttemptClosedError
+from rollmesh_gateway.calls.types import Exchange, Json
+from rollmesh_gateway.http.errors import ApiError, MeshFaultError
+from rollmesh_gateway.telemetry import metrics
 
 if TYPE_CHECKING:
     from rollmesh.telemetry.exporter import Collector

@@ -8,8 +8,8 @@ import orjson
 
 from rollmesh import limits
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.exchange import Json
+from rollmesh_gateway.calls.types import Json
+from rollmesh_gateway.http.errors import ApiError
 
 REFERENCE = "item_reference"
 _ITEM_ID = re.compile(r"(msg|rs|fc)_([0-9a-f]{16})([0-9]{1,6})")

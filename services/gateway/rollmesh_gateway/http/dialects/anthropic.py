@@ -7,8 +7,8 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, Field
 
-from rollmesh_gateway.api_error import ApiError, ContextLengthError, unsupported
-from rollmesh_gateway.dialects.base import (
+from rollmesh_gateway.calls.types import Choice, Delta, Json, Reply, Request, ToolCall
+from rollmesh_gateway.http.dialects.base import (
     ModelName,
     Stops,
     TokenLimit,
@@ -21,8 +21,8 @@ from rollmesh_gateway.dialects.base import (
     text_of,
     validated,
 )
-from rollmesh_gateway.exchange import Choice, Delta, Json, Reply, Request, ToolCall
-from rollmesh_gateway.text.syntax import parse_object
+from rollmesh_gateway.http.errors import ApiError, ContextLengthError, unsupported
+from rollmesh_gateway.text.tool_syntax import parse_object
 
 _ERROR_TYPES = {
     401: "authentication_error",

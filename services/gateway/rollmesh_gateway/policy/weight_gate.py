@@ -12,10 +12,10 @@ from rollmesh.errors import describe
 from rollmesh.rpc import RefusalError
 from rollmesh.transfer.stream import LinkError, Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest, UpdateWeightsResponse
-from rollmesh_gateway.attempts import Stopwatch
+from rollmesh_gateway.calls.attempts import Stopwatch
 from rollmesh_gateway.engines.base import Engine, Fingerprint, Source
 from rollmesh_gateway.interruption import Interrupter, Occupancy
-from rollmesh_gateway.store import ServedWeights, TokenStore
+from rollmesh_gateway.store.token_store import ServedWeights, TokenStore
 
 log = logging.getLogger(__name__)
 _STREAM = "unix:"

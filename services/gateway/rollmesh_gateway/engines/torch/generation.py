@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from rollmesh_gateway.engines.base import Chunk, Sampling
-from rollmesh_gateway.engines.torch.distribution import Distribution
+from rollmesh_gateway.engines.torch.sampler import Distribution
 
 if TYPE_CHECKING:
     from rollmesh_gateway.engines.torch.grammar import Grammar

@@ -7,9 +7,9 @@ import numpy as np
 import orjson
 
 from rollmesh.v1.gateway_pb2 import Call
+from rollmesh_gateway.calls.types import Choice, Exchange, Reply
 from rollmesh_gateway.differences import Context
-from rollmesh_gateway.exchange import Choice, Exchange, Reply
-from rollmesh_gateway.store import TokenStore
+from rollmesh_gateway.store.token_store import TokenStore
 
 log = logging.getLogger(__name__)
 

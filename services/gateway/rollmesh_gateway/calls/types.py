@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from rollmesh.calls import Tokens
 from rollmesh.limits import MIB
 from rollmesh.v1.gateway_pb2 import Policy
-from rollmesh_gateway.attempts import Attempt
+from rollmesh_gateway.calls.attempts import Attempt
 
 Json = dict[str, Any]
 

@@ -12,15 +12,15 @@ from rollmesh.errors import RollmeshError, describe
 from rollmesh.rpc import RefusalError
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.api_error import ApiError, MeshFaultError
-from rollmesh_gateway.attempts import Attempt, AttemptClosedError, Attempts, derive_seed
-from rollmesh_gateway.dialects.base import Events, dumps
-from rollmesh_gateway.exchange import Delta, Exchange, Json, Reply, Request
+from rollmesh_gateway.calls.attempts import Attempt, AttemptClosedError, Attempts, derive_seed
+from rollmesh_gateway.calls.recording import record
+from rollmesh_gateway.calls.types import Delta, Exchange, Json, Reply, Request
+from rollmesh_gateway.http.dialects.base import Events, dumps
+from rollmesh_gateway.http.errors import ApiError, MeshFaultError
+from rollmesh_gateway.http.response_writer import Responder
 from rollmesh_gateway.interruption import InterruptError
-from rollmesh_gateway.observer import Observer
-from rollmesh_gateway.records import record
-from rollmesh_gateway.responder import Responder
-from rollmesh_gateway.store import TokenStore
+from rollmesh_gateway.store.token_store import TokenStore
+from rollmesh_gateway.telemetry.observer import Observer
 
 log = logging.getLogger(__name__)
 

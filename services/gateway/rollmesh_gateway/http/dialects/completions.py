@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from rollmesh_gateway.api_error import ApiError, unsupported
-from rollmesh_gateway.dialects.base import TopLogprobs, given, refuse_given, validated
-from rollmesh_gateway.dialects.openai import ChoicesBody, ChoicesDialect
-from rollmesh_gateway.exchange import Choice, Delta, Json, Reply
+from rollmesh_gateway.calls.types import Choice, Delta, Json, Reply
+from rollmesh_gateway.http.dialects.base import TopLogprobs, given, refuse_given, validated
+from rollmesh_gateway.http.dialects.openai import ChoicesBody, ChoicesDialect
+from rollmesh_gateway.http.errors import ApiError, unsupported
 
 _HOSTED_OPTIONS = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 

@@ -10,18 +10,18 @@ from urllib.parse import unquote
 
 from rollmesh.credentials import AttemptClaims, Role, Signer
 from rollmesh.rpc import bearer_token
-from rollmesh_gateway.api_error import ApiError, unsupported
-from rollmesh_gateway.attempts import Attempts
-from rollmesh_gateway.calls import Calls, Job, Origin, as_api_error
-from rollmesh_gateway.dialects import anthropic, openai
-from rollmesh_gateway.dialects.base import Dialect, dumps, read_json
-from rollmesh_gateway.dialects.chat import ChatCompletions
-from rollmesh_gateway.dialects.completions import Completions
-from rollmesh_gateway.dialects.responses import Responses
-from rollmesh_gateway.dialects.responses_references import REFERENCE, with_items
-from rollmesh_gateway.exchange import LARGE_REQUEST_BYTES, Exchange, Json, Model, Request
-from rollmesh_gateway.responder import Responder
-from rollmesh_gateway.store import TokenStore
+from rollmesh_gateway.calls.attempts import Attempts
+from rollmesh_gateway.calls.handler import Calls, Job, Origin, as_api_error
+from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Exchange, Json, Model, Request
+from rollmesh_gateway.http.dialects import anthropic, openai
+from rollmesh_gateway.http.dialects.base import Dialect, dumps, read_json
+from rollmesh_gateway.http.dialects.chat import ChatCompletions
+from rollmesh_gateway.http.dialects.completions import Completions
+from rollmesh_gateway.http.dialects.responses.dialect import Responses
+from rollmesh_gateway.http.dialects.responses.references import REFERENCE, with_items
+from rollmesh_gateway.http.errors import ApiError, unsupported
+from rollmesh_gateway.http.response_writer import Responder
+from rollmesh_gateway.store.token_store import TokenStore
 
 if TYPE_CHECKING:
     from rollmesh_gateway.hosted.model import HostedModel

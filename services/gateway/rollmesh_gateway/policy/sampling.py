@@ -9,16 +9,16 @@ import numpy as np
 
 from rollmesh.calls import Tokens
 from rollmesh.errors import RollmeshError
-from rollmesh_gateway.api_error import ApiError, ContextLengthError, MeshFaultError
-from rollmesh_gateway.attempts import Stopwatch, derive_seed
+from rollmesh_gateway.calls.attempts import Stopwatch, derive_seed
+from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Choice, Exchange, Request
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling
-from rollmesh_gateway.exchange import LARGE_REQUEST_BYTES, Choice, Exchange, Request
+from rollmesh_gateway.http.errors import ApiError, ContextLengthError, MeshFaultError
 from rollmesh_gateway.interruption import InterruptError
+from rollmesh_gateway.policy.reply_builder import Transcriber
+from rollmesh_gateway.policy.weight_gate import Weights
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt
-from rollmesh_gateway.text.encoder import PieceCache
 from rollmesh_gateway.text.grammar import schema_for
-from rollmesh_gateway.transcriber import Transcriber
-from rollmesh_gateway.weights import Weights
+from rollmesh_gateway.text.prompt_encoder import PieceCache
 
 
 class PolicyModel:

@@ -15,20 +15,20 @@ from rollmesh.server import serve
 from rollmesh.service import Mesh
 from rollmesh.telemetry.collector import open_collector
 from rollmesh.telemetry.metrics import page_of, serving_metrics
-from rollmesh_gateway import metrics
-from rollmesh_gateway.api import Api, Models
-from rollmesh_gateway.attempts import Attempts
-from rollmesh_gateway.calls import Calls
+from rollmesh_gateway.calls.attempts import Attempts
+from rollmesh_gateway.calls.handler import Calls
+from rollmesh_gateway.calls.types import Model
 from rollmesh_gateway.engines.base import Engine
 from rollmesh_gateway.engines.factory import create_engine, load_tokenizer
-from rollmesh_gateway.exchange import Model
-from rollmesh_gateway.observer import Observer
-from rollmesh_gateway.policy import PolicyModel
+from rollmesh_gateway.http.routes import Api, Models
+from rollmesh_gateway.policy.sampling import PolicyModel
+from rollmesh_gateway.policy.weight_gate import Weights
 from rollmesh_gateway.servicer import GatewayServicer
-from rollmesh_gateway.store import SQLITE_FILE, TokenStore
+from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
+from rollmesh_gateway.telemetry import metrics
+from rollmesh_gateway.telemetry.observer import Observer
 from rollmesh_gateway.text.chat_format import ChatFormat
 from rollmesh_gateway.text.tokenizer import Tokenizer
-from rollmesh_gateway.weights import Weights
 
 if TYPE_CHECKING:
     from rollmesh_gateway.hosted.model import HostedModel

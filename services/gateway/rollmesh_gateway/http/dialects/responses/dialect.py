@@ -6,11 +6,11 @@ from typing import Any
 
 from rollmesh.calls import whole_conversations
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.dialects.base import event
-from rollmesh_gateway.dialects.openai import error_body
-from rollmesh_gateway.dialects.responses_input import read_request
-from rollmesh_gateway.exchange import Delta, Json, Reply, ToolCall
+from rollmesh_gateway.calls.types import Delta, Json, Reply, ToolCall
+from rollmesh_gateway.http.dialects.base import event
+from rollmesh_gateway.http.dialects.openai import error_body
+from rollmesh_gateway.http.dialects.responses.request import read_request
+from rollmesh_gateway.http.errors import ApiError
 
 _TEXT, _REASONING = "output_text", "reasoning_text"
 # Instructions do not carry over to the next response, so an ID tells whether its record begins with them.

@@ -1,9 +1,9 @@
 """Writes one choice's sampled tokens into the reply. The text is made from the ids, and never the other way round."""
 
+from rollmesh_gateway.calls.types import Choice, Delta, Exchange, Json, ToolCall
 from rollmesh_gateway.engines.base import Chunk
-from rollmesh_gateway.exchange import Choice, Delta, Exchange, Json, ToolCall
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt
-from rollmesh_gateway.text.decoder import Decoder
+from rollmesh_gateway.text.detokenizer import Decoder
 
 
 class Transcriber:

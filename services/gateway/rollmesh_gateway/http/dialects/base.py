@@ -6,9 +6,9 @@ import orjson
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from rollmesh.limits import JSON_DEPTH, REQUEST_BYTES
-from rollmesh_gateway.api_error import ApiError, unsupported
-from rollmesh_gateway.exchange import Delta, Json, Reply, Request
-from rollmesh_gateway.text.syntax import nests_within
+from rollmesh_gateway.calls.types import Delta, Json, Reply, Request
+from rollmesh_gateway.http.errors import ApiError, unsupported
+from rollmesh_gateway.text.tool_syntax import nests_within
 
 Body = TypeVar("Body", bound=BaseModel)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from rollmesh_gateway.api_error import ApiError
-from rollmesh_gateway.dialects.base import ChoiceCount, ModelName, Stops, TokenLimit, event
-from rollmesh_gateway.exchange import Choice, Delta, Json, Reply, Request
+from rollmesh_gateway.calls.types import Choice, Delta, Json, Reply, Request
+from rollmesh_gateway.http.dialects.base import ChoiceCount, ModelName, Stops, TokenLimit, event
+from rollmesh_gateway.http.errors import ApiError
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

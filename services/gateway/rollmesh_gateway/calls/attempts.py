@@ -7,11 +7,11 @@ from contextlib import asynccontextmanager
 
 from rollmesh.limits import CALLS_PER_ATTEMPT
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.api_error import ApiError
 from rollmesh_gateway.differences import Differences
+from rollmesh_gateway.http.errors import ApiError
 from rollmesh_gateway.interruption import Interrupter, Occupancy
-from rollmesh_gateway.store import TokenStore
-from rollmesh_gateway.text.encoder import PieceCache
+from rollmesh_gateway.store.token_store import TokenStore
+from rollmesh_gateway.text.prompt_encoder import PieceCache
 
 
 class AttemptClosedError(ApiError):

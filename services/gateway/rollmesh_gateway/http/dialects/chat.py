@@ -5,8 +5,8 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, Field
 
-from rollmesh_gateway.api_error import ApiError, unsupported
-from rollmesh_gateway.dialects.base import (
+from rollmesh_gateway.calls.types import Choice, Delta, Json, ToolCall
+from rollmesh_gateway.http.dialects.base import (
     TokenLimit,
     TopLogprobs,
     choose_tool,
@@ -16,8 +16,8 @@ from rollmesh_gateway.dialects.base import (
     text_of,
     validated,
 )
-from rollmesh_gateway.dialects.openai import ChoicesBody, ChoicesDialect
-from rollmesh_gateway.exchange import Choice, Delta, Json, ToolCall
+from rollmesh_gateway.http.dialects.openai import ChoicesBody, ChoicesDialect
+from rollmesh_gateway.http.errors import ApiError, unsupported
 
 _HOSTED_OPTIONS = (
     *("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed"),

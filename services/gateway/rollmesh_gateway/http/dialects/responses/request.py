@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rollmesh_gateway.api_error import ApiError, unsupported
-from rollmesh_gateway.dialects.base import (
+from rollmesh_gateway.calls.types import Json, Request, ToolCall
+from rollmesh_gateway.http.dialects.base import (
     ModelName,
     TokenLimit,
     choose_tool,
@@ -15,7 +15,7 @@ from rollmesh_gateway.dialects.base import (
     text_of,
     validated,
 )
-from rollmesh_gateway.exchange import Json, Request, ToolCall
+from rollmesh_gateway.http.errors import ApiError, unsupported
 
 
 class _Item(BaseModel):

@@ -6,8 +6,8 @@ However the text is cut into parts, the result is the same, and nothing that has
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from rollmesh_gateway.text.decoder import unfinished
-from rollmesh_gateway.text.syntax import BareJson, Parsed
+from rollmesh_gateway.text.detokenizer import unfinished
+from rollmesh_gateway.text.tool_syntax import BareJson, Parsed
 
 THINK, END_THINK = "<think>", "</think>"
 

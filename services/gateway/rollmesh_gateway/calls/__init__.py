@@ -1,0 +1,1 @@
+"""A model call from its admission to its record, whichever API it came by."""

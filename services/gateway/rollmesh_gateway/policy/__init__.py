@@ -1,0 +1,1 @@
+"""The model in training: sampling from it, and changing its weights."""

@@ -1,0 +1,1 @@
+"""Where the calls' tokens and logprobs are kept."""
