@@ -7,7 +7,7 @@ import typer
 
 from rollmesh.errors import RollmeshError
 from rollmesh_cli.commands import admin, export, project, remote, report, services, training
-from rollmesh_cli.terminal import harmless
+from rollmesh_cli.output.terminal import harmless
 
 app = typer.Typer(
     help="Train an existing LLM agent with reinforcement learning, without changing its code.",

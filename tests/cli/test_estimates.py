@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh_cli.environment import known_problems
-from rollmesh_cli.estimates import describe_rewards, interval, pass_at
-from rollmesh_cli.terminal import harmless
+from rollmesh_cli.checks.machine import known_problems
+from rollmesh_cli.local_run.reward_statistics import describe_rewards, interval, pass_at
+from rollmesh_cli.output.terminal import harmless
 
 
 @given(st.lists(st.sampled_from([0, 0.5, 1]), min_size=1, max_size=7), st.data())

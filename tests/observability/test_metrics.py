@@ -12,7 +12,7 @@ from rollmesh import UsageError
 from rollmesh.config import load_config
 from rollmesh.config.monitoring import METRICS_SOURCES
 from rollmesh.telemetry.metrics import BoundedLabel, new_registry, page_of, serving_metrics
-from rollmesh_cli.monitoring_check import check_monitoring
+from rollmesh_cli.checks.monitoring import check_monitoring
 from rollmesh_gateway.telemetry.metrics import REGISTRY
 from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend

@@ -8,8 +8,8 @@ import pytest
 
 from rollmesh.client import Rollout
 from rollmesh.run_folder import RunFolder
-from rollmesh_cli import training
-from rollmesh_cli.display import Display
+from rollmesh_cli.local_run import training
+from rollmesh_cli.output.live_progress import Display
 from rollmesh_cli.report.curves import Curves
 from rollmesh_cli.report.tally import Tally
 from tests.observability.programs import chromium

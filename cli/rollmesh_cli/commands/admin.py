@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollmesh_cli.commands.arguments import AsJson, Run
-from rollmesh_cli.terminal import print_json, say
+from rollmesh_cli.output.terminal import print_json, say
 
 if TYPE_CHECKING:
     from rollmesh import Client
@@ -40,7 +40,7 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Tell where a run stands."""
-    from rollmesh_cli import pages
+    from rollmesh_cli.output import tables as pages
 
     with _client(run) as client:
         for now in pages.statuses(client) if watch else [client.status()]:
@@ -63,7 +63,7 @@ def list_rollouts(
     as_json: AsJson = False,
 ) -> None:
     """List a run's rollouts, oldest first."""
-    from rollmesh_cli import pages
+    from rollmesh_cli.output import tables as pages
 
     with _client(run) as client:
         matching = client.rollouts(
@@ -84,7 +84,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a rollout's task, conversation, reward, log and trace ID."""
-    from rollmesh_cli import pages
+    from rollmesh_cli.output import tables as pages
 
     with _client(run) as client:
         rollout = client.rollout(rollout_id)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from rollmesh_cli.commands.arguments import Run
-from rollmesh_cli.terminal import say
+from rollmesh_cli.output.terminal import say
 
 app = typer.Typer()
 
@@ -35,8 +35,8 @@ def export(
 ) -> None:
     """Write a run's tokens or conversations to a JSONL file."""
     from rollmesh import Client, UsageError
-    from rollmesh_cli.conversations import Conversations
-    from rollmesh_cli.exports import write_lines
+    from rollmesh_cli.export.files import write_lines
+    from rollmesh_cli.export.trl_formats import Conversations
 
     if threshold is not None and kind not in (Format.SFT, Format.KTO):
         raise UsageError("--threshold goes with --format sft or kto")

@@ -8,7 +8,7 @@ import typer
 
 from rollmesh.errors import UsageError
 from rollmesh_cli.commands.arguments import AsJson, Overrides, Project
-from rollmesh_cli.terminal import print_json, say, table
+from rollmesh_cli.output.terminal import print_json, say, table
 
 app = typer.Typer()
 
@@ -25,7 +25,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to wr
 @app.command()
 def validate(project: Project, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check a project's config, data, agent, grader and tools, and try a rollout, with no model."""
-    from rollmesh_cli import validation
+    from rollmesh_cli.checks import project as validation
 
     findings = validation.validate(project, overrides or [])
     if as_json:
@@ -40,7 +40,7 @@ def validate(project: Project, overrides: Overrides = None, as_json: AsJson = Fa
 @app.command()
 def env(as_json: AsJson = False) -> None:
     """Print versions, GPUs, Envoy, the sandbox and any known problem, for a bug report."""
-    from rollmesh_cli.environment import environment
+    from rollmesh_cli.checks.machine import environment
 
     found = environment()
     if as_json:

@@ -11,7 +11,7 @@ import typer
 from rollmesh.credentials import TOKEN_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh_cli.commands.arguments import AsJson, Overrides, Project, Run
-from rollmesh_cli.terminal import print_json, say, table
+from rollmesh_cli.output.terminal import print_json, say, table
 
 app = typer.Typer()
 tokens = typer.Typer(help="Issue, revoke and list the tokens with which runners join a run.", no_args_is_help=True)
@@ -44,7 +44,7 @@ def serve(
     """Run a trainer's rollouts on this machine, until Ctrl+C."""
     from rollmesh.addresses import checked
     from rollmesh.processes import run_service
-    from rollmesh_cli import serving
+    from rollmesh_cli.remote import serving
 
     if local and (scheduler or gateway):
         raise UsageError("--local has no trainer, so it takes neither --scheduler nor --gateway")
@@ -64,7 +64,7 @@ def login(
     as_json: AsJson = False,
 ) -> None:
     """Check a token with a scheduler, and store it for `serve` and the other commands."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     token = token or os.environ.get(TOKEN_VARIABLE)
     token = token or (typer.prompt("Token", hide_input=True, err=True) if sys.stdin.isatty() else sys.stdin.readline())
@@ -74,7 +74,7 @@ def login(
 @app.command(rich_help_panel=_PANEL)
 def logout(address: Stored = None) -> None:
     """Forget a stored token. It stays good until an admin revokes it."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     say(f"Logged out of {accounts.log_out(address)}.")
 
@@ -82,7 +82,7 @@ def logout(address: Stored = None) -> None:
 @app.command(rich_help_panel=_PANEL)
 def whoami(address: Stored = None, as_json: AsJson = False) -> None:
     """Ask a scheduler whose token you hold."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     _introduce(accounts.who_am_i(address), as_json)
 
@@ -104,7 +104,7 @@ def issue(
     as_json: AsJson = False,
 ) -> None:
     """Make a token for runners, and print it alone to standard output. It cannot be shown again."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     issued = accounts.issue(run, name)
     if as_json:
@@ -121,7 +121,7 @@ def revoke(
     as_json: AsJson = False,
 ) -> None:
     """Refuse a token from now on. Its runners stop, and their rollouts go to others."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     accounts.revoke(run, name)
     if as_json:
@@ -133,7 +133,7 @@ def revoke(
 @tokens.command("list")
 def list_tokens(run: Run, as_json: AsJson = False) -> None:
     """List a run's tokens, each with the runners that have used it."""
-    from rollmesh_cli import accounts
+    from rollmesh_cli.remote import accounts
 
     found = accounts.tokens(run)
     if as_json:

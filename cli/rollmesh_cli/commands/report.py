@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from rollmesh_cli.commands.arguments import AsJson, Run
-from rollmesh_cli.terminal import print_json, say
+from rollmesh_cli.output.terminal import print_json, say
 
 app = typer.Typer()
 _OUT = "Where to write it; by default, report.html in the run folder. A name that ends in .svg gets the curves alone."

@@ -20,7 +20,7 @@ def train(
 ) -> None:
     """Train a project's agent, with the whole mesh on this machine."""
     from rollmesh.config import load_config
-    from rollmesh_cli import training
+    from rollmesh_cli.local_run import training
 
     if resume and overwrite:
         raise UsageError("give --resume or --overwrite, not both")
@@ -38,7 +38,7 @@ def evaluate(
 ) -> None:
     """Score a project's agent on its validation sets, in a new run folder."""
     from rollmesh.config import load_config
-    from rollmesh_cli import evaluation
+    from rollmesh_cli.local_run import evaluation
 
     flags = [f"eval.{key}={value}" for key, value in (("limit", limit), ("samples", samples)) if value]
     raise typer.Exit(evaluation.evaluate(load_config(project, [*(overrides or []), *flags]), as_json, log))

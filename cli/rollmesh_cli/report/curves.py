@@ -9,7 +9,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from rollmesh_cli.terminal import harmless
+from rollmesh_cli.output.terminal import harmless
 
 Point = tuple[float, float]
 

@@ -15,11 +15,11 @@ from rollmesh.errors import UsageError
 from rollmesh.messages import as_text, message_text
 from rollmesh.run_folder import RunFolder, write_text
 from rollmesh.usage import Usage
-from rollmesh_cli.conversations import policy_calls
+from rollmesh_cli.export.trl_formats import policy_calls
+from rollmesh_cli.output.terminal import duration, harmless, number
 from rollmesh_cli.report.curves import Curves
 from rollmesh_cli.report.devices import device_times
 from rollmesh_cli.report.tally import Tally, TaskRecord
-from rollmesh_cli.terminal import duration, harmless, number
 
 _ROWS = 12
 _GAINS = 3

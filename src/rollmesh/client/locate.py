@@ -63,7 +63,7 @@ def _live(folder: RunFolder) -> Place | None:
 @contextlib.contextmanager
 def _archive(folder: RunFolder) -> Iterator[Place]:
     """Serve the folder's databases from a process of their own, so that finished and live runs are read alike."""
-    command = tethered([sys.executable, "-P", "-m", "rollmesh_cli.archive", str(folder.path)])
+    command = tethered([sys.executable, "-P", "-m", "rollmesh_cli.local_run.archive", str(folder.path)])
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True) as server:
         assert server.stdout

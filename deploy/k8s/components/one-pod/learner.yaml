@@ -29,7 +29,7 @@ spec:
             - -c
             - |
               trap 'kill $!; wait $!; exit 143' TERM
-              python -m rollmesh_cli.gpu_check "${@:2}" || exit
+              python -m rollmesh_cli.checks.gpus "${@:2}" || exit
               { rollmesh gateway "${@:2}" && false; } &
               rollmesh "$@" &
               wait -n

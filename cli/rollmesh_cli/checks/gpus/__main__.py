@@ -6,7 +6,7 @@ from pathlib import Path
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
 from rollmesh.processes import ERROR_MARK
-from rollmesh_cli.gpu_check import check_gpu_stack
+from rollmesh_cli.checks.gpus import check_gpu_stack
 
 try:
     check_gpu_stack(load_config(Path(sys.argv[1]), sys.argv[2:]), training=True)

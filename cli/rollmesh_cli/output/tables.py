@@ -11,7 +11,7 @@ from rollmesh.client import Attempt, Call, Client, Rollout, RolloutDetail, Statu
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
 from rollmesh.messages import as_text, message_text
-from rollmesh_cli.terminal import duration, number, table
+from rollmesh_cli.output.terminal import duration, number, table
 
 Speller = Callable[[int], str]
 

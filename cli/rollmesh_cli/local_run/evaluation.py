@@ -13,13 +13,13 @@ from typing import Any
 from rollmesh.client import Client, RolloutDetail
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
-from rollmesh_cli.claim import check_folder
-from rollmesh_cli.display import Display
-from rollmesh_cli.estimates import describe_rewards
-from rollmesh_cli.exports import make_log_folder, write_log
-from rollmesh_cli.preflight import preflight
-from rollmesh_cli.terminal import number, print_json, table
-from rollmesh_cli.training import run_mesh
+from rollmesh_cli.checks.preflight import preflight
+from rollmesh_cli.export.files import make_log_folder, write_log
+from rollmesh_cli.local_run.folder_lock import check_folder
+from rollmesh_cli.local_run.reward_statistics import describe_rewards
+from rollmesh_cli.local_run.training import run_mesh
+from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.terminal import number, print_json, table
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from rollmesh.client.views import optional
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import learner_pb2 as pb
-from rollmesh_cli.terminal import duration, harmless, number, table
+from rollmesh_cli.output.terminal import duration, harmless, number, table
 from rollmesh_runner.local.sandbox import describe_sandbox
 
 _ACTIVITY = {"starting": "loading the model", "publishing": "updating the sampler"}

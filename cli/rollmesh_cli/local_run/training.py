@@ -11,11 +11,11 @@ from rollmesh.datasets import Tasks
 from rollmesh.errors import describe
 from rollmesh.resume import hold_to_first_start
 from rollmesh.run_folder import RunFolder
-from rollmesh_cli.claim import check_folder, claim
-from rollmesh_cli.display import Display
-from rollmesh_cli.preflight import preflight
-from rollmesh_cli.supervisor import Supervisor
-from rollmesh_cli.terminal import duration, number, table
+from rollmesh_cli.checks.preflight import preflight
+from rollmesh_cli.local_run.folder_lock import check_folder, claim
+from rollmesh_cli.local_run.supervisor import Supervisor
+from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.terminal import duration, number, table
 
 
 def train(config: Config, resume: bool, overwrite: bool) -> int:

@@ -10,7 +10,7 @@ from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.gpus import verl_gpus, visible_gpus, vllm_gpus
-from rollmesh_cli.gpu_check.software import Software, require
+from rollmesh_cli.checks.gpus.software import Software, require
 from rollmesh_gateway.engines.vllm.releases import RELEASES
 
 # Rollmesh builds on parts of both that change between minor versions. The extras pin the first of each.
@@ -32,7 +32,7 @@ def check_gpu_stack(config: Config, *, training: bool, warn: Warn = print) -> No
     elif training and config.learner.backend == "torch":
         learning = _check_torch("learner.device", config.learner.device, cards, warn)
     if cards and (sampling or learning):
-        from rollmesh_cli.gpu_check.memory import check_memory  # transformers is slow to import
+        from rollmesh_cli.checks.gpus.memory import check_memory  # transformers is slow to import
 
         check_memory(config, cards, sampling, learning, warn)
 

@@ -24,8 +24,8 @@ from rollmesh.processes import ERROR_MARK, describe_exit, first_of, running
 from rollmesh.rpc import Peer, connect
 from rollmesh.service import SERVICES, authority
 from rollmesh.v1 import learner_pb2, learner_pb2_grpc
-from rollmesh_cli.claim import Claim
-from rollmesh_cli.display import Display
+from rollmesh_cli.local_run.folder_lock import Claim
+from rollmesh_cli.output.live_progress import Display
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DELIBERATE = {error.exit_status: error for error in (UsageError, RollmeshError)}

@@ -16,10 +16,10 @@ from rollmesh.errors import UsageError
 from rollmesh.processes import first_of
 from rollmesh.run_folder import write_json
 from rollmesh.service import authority
-from rollmesh_cli.display import Display
-from rollmesh_cli.exports import make_log_folder
-from rollmesh_cli.stand_in import stand_in_trainer
-from rollmesh_cli.terminal import duration, number, print_json, table
+from rollmesh_cli.export.files import make_log_folder
+from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.terminal import duration, number, print_json, table
+from rollmesh_cli.remote.local_trainer import stand_in_trainer
 from rollmesh_runner.check import check_agent_without_task
 from rollmesh_runner.local.sandbox import describe_sandbox
 from rollmesh_runner.remote import session
@@ -86,7 +86,7 @@ async def _run(config: Config, trainer: Trainer | None, episodes: Episodes, disp
 
 
 async def _with_reloads(run: Callable[[], Awaitable[None]], config: Config, options: Options, display: Display) -> None:
-    from rollmesh_cli.code_changes import watching  # only --reload needs the file watcher
+    from rollmesh_cli.remote.code_changes import watching  # only --reload needs the file watcher
 
     async with watching(config, options.project) as changed:
         while True:

@@ -22,10 +22,10 @@ from rollmesh.datasets import Task, open_splits
 from rollmesh.datasets.fields import paths_in
 from rollmesh.errors import RollmeshError
 from rollmesh.run_folder import RunFolder
-from rollmesh_cli.display import Display
-from rollmesh_cli.exports import write_lines
-from rollmesh_cli.terminal import number
-from rollmesh_cli.training import run_mesh
+from rollmesh_cli.export.files import write_lines
+from rollmesh_cli.local_run.training import run_mesh
+from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.terminal import number
 from rollmesh_runner.check import check_agent, check_graders
 
 _SCRIPT_HINT = "The dummy engine's replies are random words; inference.dummy.replies scripts them."

@@ -10,8 +10,8 @@ from rollmesh.addresses import check_listening
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks, open_splits
 from rollmesh.errors import UsageError, needs_extra
-from rollmesh_cli.gpu_check import check_gpu_stack
-from rollmesh_cli.monitoring_check import check_monitoring
+from rollmesh_cli.checks.gpus import check_gpu_stack
+from rollmesh_cli.checks.monitoring import check_monitoring
 from rollmesh_runner.check import check_agent, check_graders
 
 

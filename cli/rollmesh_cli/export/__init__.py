@@ -1,0 +1,1 @@
+"""A run's rollouts as files for other programs."""

@@ -1,0 +1,1 @@
+"""A run whose services are processes on this machine."""

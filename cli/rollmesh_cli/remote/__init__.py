@@ -1,0 +1,1 @@
+"""Serving a run to runners on other machines."""
