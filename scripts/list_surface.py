@@ -35,7 +35,7 @@ from rollmesh_learner.reporting.progress import Progress
 from rollmesh_runner import metrics as runner_metrics
 from rollmesh_runner.environment import mesh_variables
 from rollmesh_runner.local.spawner import NO_ATTEMPT
-from rollmesh_scheduler import metrics as scheduler_metrics
+from rollmesh_scheduler.telemetry import metrics as scheduler_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT / "docs" / "surface.txt"

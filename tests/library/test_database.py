@@ -9,7 +9,7 @@ from alembic.runtime.migration import MigrationContext
 
 from rollmesh.database import Database, postgres_url, sqlite_url
 from rollmesh.errors import UsageError
-from rollmesh_scheduler import tables
+from rollmesh_scheduler.ledger import tables
 from rollmesh_scheduler.main import MIGRATIONS
 
 

@@ -11,8 +11,8 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invar
 
 from rollmesh.rpc import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler import groups, leases, queries, tables
-from rollmesh_scheduler.rows import Phase
+from rollmesh_scheduler.ledger import groups, leases, queries, tables
+from rollmesh_scheduler.ledger.rows import Phase
 from tests.scheduler.harness import LOST, SIGNER
 
 MAX_ATTEMPTS = 2

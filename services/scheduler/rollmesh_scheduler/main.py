@@ -13,14 +13,14 @@ from rollmesh.server import serve
 from rollmesh.service import Mesh
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
-from rollmesh_scheduler import metrics
-from rollmesh_scheduler.copier import copying
-from rollmesh_scheduler.ownership import Ownership
-from rollmesh_scheduler.roster import Roster
+from rollmesh_scheduler.runners.authorization import Ownership
+from rollmesh_scheduler.runners.registry import Roster
 from rollmesh_scheduler.scheduler import Scheduler
 from rollmesh_scheduler.servicer import services
+from rollmesh_scheduler.telemetry import metrics
+from rollmesh_scheduler.telemetry.trace_export import copying
 
-MIGRATIONS = Path(__file__).with_name("migrations")
+MIGRATIONS = Path(__file__).with_name("ledger") / "migrations"
 
 
 @contextlib.asynccontextmanager

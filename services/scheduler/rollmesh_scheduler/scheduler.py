@@ -21,9 +21,11 @@ from rollmesh.service import Mesh
 from rollmesh.spans import ExportRequest
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler import groups, intake, leases, queries, sealing
-from rollmesh_scheduler.endings import Ending, noting
-from rollmesh_scheduler.rows import Phase
+from rollmesh_scheduler import sealing
+from rollmesh_scheduler.ledger import groups, leases, queries
+from rollmesh_scheduler.ledger import spans_and_events as intake
+from rollmesh_scheduler.ledger.ended_attempts import Ending, noting
+from rollmesh_scheduler.ledger.rows import Phase
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from rollmesh import spans
 from rollmesh.credentials import Role
 from rollmesh.server import Context, Service, caller_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.ownership import Ownership
-from rollmesh_scheduler.roster import Roster, full_name
+from rollmesh_scheduler.runners.authorization import Ownership
+from rollmesh_scheduler.runners.registry import Roster, full_name
 from rollmesh_scheduler.scheduler import Scheduler
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SchedulerService"]

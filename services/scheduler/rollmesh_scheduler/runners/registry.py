@@ -21,7 +21,7 @@ from rollmesh.database import Database
 from rollmesh.rpc import RefusalError
 from rollmesh.service import Mesh
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.tables import runners, tokens
+from rollmesh_scheduler.ledger.tables import runners, tokens
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,62}")
 

@@ -7,7 +7,7 @@ import grpc
 import sqlalchemy as sa
 
 from rollmesh.rpc import RefusalError
-from rollmesh_scheduler.tables import attempts, groups, rollouts
+from rollmesh_scheduler.ledger.tables import attempts, groups, rollouts
 
 Row = sa.Row[Any]
 

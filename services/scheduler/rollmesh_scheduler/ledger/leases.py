@@ -11,9 +11,10 @@ from rollmesh import limits
 from rollmesh.credentials import AttemptClaims, Role, Signer
 from rollmesh.rpc import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler import endings, rows
-from rollmesh_scheduler.rows import ATTEMPTS, LEASED, ROLLOUTS, Phase, Row
-from rollmesh_scheduler.tables import attempts, groups, rollouts, tasks
+from rollmesh_scheduler.ledger import ended_attempts as endings
+from rollmesh_scheduler.ledger import rows
+from rollmesh_scheduler.ledger.rows import ATTEMPTS, LEASED, ROLLOUTS, Phase, Row
+from rollmesh_scheduler.ledger.tables import attempts, groups, rollouts, tasks
 
 _QUEUED = ROLLOUTS.where(rollouts.c.state == pb.ROLLOUT_STATE_QUEUED).order_by(rollouts.c.serial)
 _TASKS = sa.select(tasks).where(tasks.c.group_id.in_(sa.bindparam("ids", expanding=True)))

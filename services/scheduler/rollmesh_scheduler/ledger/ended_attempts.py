@@ -7,7 +7,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.rows import Row
+from rollmesh_scheduler.ledger.rows import Row
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from rollmesh.rpc import RefusalError
 from rollmesh.spans import attributes_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler import rows
-from rollmesh_scheduler.rows import ROLLOUTS, Row
-from rollmesh_scheduler.tables import attempts, events, groups, rollouts, spans, tasks
+from rollmesh_scheduler.ledger import rows
+from rollmesh_scheduler.ledger.rows import ROLLOUTS, Row
+from rollmesh_scheduler.ledger.tables import attempts, events, groups, rollouts, spans, tasks
 
 _PAGE = 1000
 _IDS: sa.BindParameter[list[str]] = sa.bindparam("ids", expanding=True)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from rollmesh import limits
 from rollmesh.rpc import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.tables import attempts, events, groups, rollouts, spans, tasks
+from rollmesh_scheduler.ledger.tables import attempts, events, groups, rollouts, spans, tasks
 
 _PRUNED_AT_ONCE = 32
 

@@ -14,9 +14,9 @@ from rollmesh import spans as otlp
 from rollmesh.database import Database
 from rollmesh.errors import describe
 from rollmesh.telemetry.collector import new_span, open_collector
-from rollmesh_scheduler.endings import Ending
-from rollmesh_scheduler.rows import Row
-from rollmesh_scheduler.tables import spans
+from rollmesh_scheduler.ledger.ended_attempts import Ending
+from rollmesh_scheduler.ledger.rows import Row
+from rollmesh_scheduler.ledger.tables import spans
 
 if TYPE_CHECKING:
     from rollmesh.telemetry.exporter import Collector

@@ -9,9 +9,9 @@ from rollmesh import spans
 from rollmesh.credentials import Caller, Role
 from rollmesh.database import Database
 from rollmesh.rpc import RefusalError
-from rollmesh_scheduler import rows
-from rollmesh_scheduler.roster import Roster, token_of
-from rollmesh_scheduler.tables import attempts
+from rollmesh_scheduler.ledger import rows
+from rollmesh_scheduler.ledger.tables import attempts
+from rollmesh_scheduler.runners.registry import Roster, token_of
 
 
 class Ownership:

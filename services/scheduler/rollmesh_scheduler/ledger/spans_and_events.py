@@ -15,9 +15,9 @@ from rollmesh import spans as otlp
 from rollmesh.rewards import posted_reward
 from rollmesh.rpc import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler import rows
-from rollmesh_scheduler.rows import ATTEMPTS, Phase, Row
-from rollmesh_scheduler.tables import attempts, events, spans
+from rollmesh_scheduler.ledger import rows
+from rollmesh_scheduler.ledger.rows import ATTEMPTS, Phase, Row
+from rollmesh_scheduler.ledger.tables import attempts, events, spans
 
 _BY_TRACE = ATTEMPTS.where(attempts.c.trace_id.in_(sa.bindparam("ids", expanding=True)))
 _INSERT_ONCE = {

@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from rollmesh.rpc import RefusalError
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS, BoundedLabel, new_registry, page_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.endings import Ending
+from rollmesh_scheduler.ledger.ended_attempts import Ending
 
 _REGISTRY = new_registry()
 _ROLLOUTS = Gauge("rollmesh_rollouts", "The ledger's rollouts.", ["state"], registry=_REGISTRY)

@@ -1,0 +1,1 @@
+"""The database of groups, rollouts and attempts, and the transactions on it."""

@@ -1,0 +1,1 @@
+"""Which runners are present, and what each may do."""

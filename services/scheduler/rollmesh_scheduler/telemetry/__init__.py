@@ -1,0 +1,1 @@
+"""The scheduler's metrics, and the export of traces."""
