@@ -14,8 +14,8 @@ from statistics import median
 from rich.console import Console
 from rich.table import Table
 
-from rollmesh_runner.kubernetes.manifests import JOB_LABEL, job_name
-from rollmesh_runner.kubernetes.sidecars import ENVOY, SIDECAR
+from rollmesh_runner.launchers.kubernetes.manifests import JOB_LABEL, job_name
+from rollmesh_runner.launchers.kubernetes.sidecars import ENVOY, SIDECAR
 from tests.cluster.cluster import new_namespace
 from tests.cluster.launching import Site, new_job, start_peer
 

@@ -32,9 +32,9 @@ from rollmesh_cli.main import app
 from rollmesh_gateway.telemetry import metrics as gateway_metrics
 from rollmesh_learner.reporting import prometheus as learner_metrics
 from rollmesh_learner.reporting.progress import Progress
-from rollmesh_runner import metrics as runner_metrics
-from rollmesh_runner.environment import mesh_variables
-from rollmesh_runner.local.spawner import NO_ATTEMPT
+from rollmesh_runner.launchers.agent_env import mesh_variables
+from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT
+from rollmesh_runner.telemetry import metrics as runner_metrics
 from rollmesh_scheduler.telemetry import metrics as scheduler_metrics
 
 ROOT = Path(__file__).resolve().parent.parent

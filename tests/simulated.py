@@ -21,7 +21,7 @@ from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from rollmesh_runner.attempt import Attempts
 from rollmesh_runner.grading.graders import Graders
-from rollmesh_runner.launcher import Ending, agent_failure
+from rollmesh_runner.launchers.base import Ending, agent_failure
 from rollmesh_runner.leasing import Leasing
 from rollmesh_scheduler import main as scheduler
 from rollmesh_sidecar.envoy import running_envoy

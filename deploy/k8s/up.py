@@ -23,8 +23,8 @@ from rollmesh.config import Config, load_config
 from rollmesh.config.loading import FILE_NAME
 from rollmesh.datasets import hide, open_splits
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh_runner.environment import EnvTemplates
-from rollmesh_runner.kubernetes.check import check_pods
+from rollmesh_runner.launchers.agent_env import EnvTemplates
+from rollmesh_runner.launchers.kubernetes.preflight import check_pods
 
 HERE = Path(__file__).resolve().parent
 _ARGS = "/spec/template/spec/containers/0/args"

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from rollmesh.config import Config
 from rollmesh.credentials import AttemptClaims, Role, Signer
 from rollmesh.rpc import Peer
-from rollmesh_runner.kubernetes.confinement import security_context
-from rollmesh_runner.kubernetes.launcher import kubernetes_launcher
-from rollmesh_runner.launcher import Job
+from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.kubernetes.confinement import security_context
+from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
 from tests.cluster.cluster import HERE, Namespace, agent_image, pod_settings
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from rollmesh import limits
 from rollmesh.v1.scheduler_pb2 import FAULT_AGENT, FAULT_INFRASTRUCTURE
-from rollmesh_runner.kubernetes.manifests import JOB_LABEL, job_name
+from rollmesh_runner.launchers.kubernetes.manifests import JOB_LABEL, job_name
 from tests.cluster.cluster import agent_image, new_namespace
 from tests.cluster.launching import new_job, start_peer
 

@@ -12,9 +12,9 @@ from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.processes import first_of
 from rollmesh.rpc import Peer
-from rollmesh_runner.kubernetes.api import Pace
-from rollmesh_runner.kubernetes.launcher import kubernetes_launcher
-from rollmesh_runner.kubernetes.manifests import ATTEMPT_ANNOTATION, JOB_LABEL
+from rollmesh_runner.launchers.kubernetes.api import Pace
+from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
+from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, JOB_LABEL
 from tests.cluster.launching import new_job
 
 PEER = Peer("mesh:1")

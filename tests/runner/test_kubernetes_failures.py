@@ -3,8 +3,8 @@
 import pytest
 
 from rollmesh.v1.scheduler_pb2 import FAULT_AGENT, FAULT_INFRASTRUCTURE
-from rollmesh_runner.kubernetes import failures
-from rollmesh_runner.kubernetes.manifests import Output, Workload
+from rollmesh_runner.launchers.kubernetes import pod_status as failures
+from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
 
 WORKLOAD = Workload({}, [], "agent", Output.PRINTED)
 PRESSURE = "The node was low on resource: ephemeral-storage. Container agent was using 9Gi, request is 0."

@@ -13,8 +13,8 @@ from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.rpc import Peer
-from rollmesh_runner.kubernetes.manifests import Manifests, Output
-from rollmesh_runner.kubernetes.template import JobTemplate
+from rollmesh_runner.launchers.kubernetes.manifests import Manifests, Output
+from rollmesh_runner.launchers.kubernetes.template import JobTemplate
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.pod import read_output
 from tests.cluster.launching import new_job

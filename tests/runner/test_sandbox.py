@@ -19,9 +19,9 @@ import trustme
 from rollmesh.config import load_config
 from rollmesh.errors import UsageError
 from rollmesh.run_folder import RunFolder
-from rollmesh_runner.environment import mesh_variables
-from rollmesh_runner.local import sandbox
-from rollmesh_runner.local.spawner import NO_ATTEMPT, start_spawner
+from rollmesh_runner.launchers.agent_env import mesh_variables
+from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_spawner
+from rollmesh_runner.launchers.local.sandbox import bubblewrap as sandbox
 from tests.project import Project, wait_until
 
 needs_sandbox = pytest.mark.skipif(bool(sandbox._obstacle()), reason=f"no sandbox: {sandbox._obstacle()}")

@@ -6,7 +6,7 @@ import pytest
 
 from rollmesh import Client
 from rollmesh.spans import CALL_SPAN_NAME
-from rollmesh_runner.local.sandbox import _obstacle
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import _obstacle
 from tests.ports import free_ports
 from tests.project import Project
 

@@ -12,7 +12,7 @@ from rollmesh.datasets import Tasks, open_splits
 from rollmesh.errors import UsageError, needs_extra
 from rollmesh_cli.checks.gpus import check_gpu_stack
 from rollmesh_cli.checks.monitoring import check_monitoring
-from rollmesh_runner.check import check_agent, check_graders
+from rollmesh_runner.preflight import check_agent, check_graders
 
 
 def preflight(config: Config, training: bool, warn: Callable[[str], None] = print) -> dict[str, Tasks]:

@@ -26,7 +26,7 @@ from rollmesh_cli.export.files import write_lines
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import Display
 from rollmesh_cli.output.terminal import number
-from rollmesh_runner.check import check_agent, check_graders
+from rollmesh_runner.preflight import check_agent, check_graders
 
 _SCRIPT_HINT = "The dummy engine's replies are random words; inference.dummy.replies scripts them."
 

@@ -14,7 +14,7 @@ from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import learner_pb2 as pb
 from rollmesh_cli.output.terminal import duration, harmless, number, table
-from rollmesh_runner.local.sandbox import describe_sandbox
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 
 _ACTIVITY = {"starting": "loading the model", "publishing": "updating the sampler"}
 _GAUGE_WIDTH = 20

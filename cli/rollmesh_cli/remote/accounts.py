@@ -18,7 +18,7 @@ from rollmesh.rpc import Peer, bearer, blocking_channel
 from rollmesh.service import read_pem
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_runner.remote.joining import explain_silence
+from rollmesh_runner.remote.connection import explain_silence
 
 Json = dict[str, Any]
 _TIMEOUT = 30

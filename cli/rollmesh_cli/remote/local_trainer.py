@@ -18,7 +18,7 @@ from rollmesh.datasets.files import files_of
 from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.processes import ERROR_MARK, describe_exit, reserved_ports, running
 from rollmesh_cli.output.live_progress import Display
-from rollmesh_runner.remote.joining import Trainer
+from rollmesh_runner.remote.connection import Trainer
 
 
 @contextlib.asynccontextmanager

@@ -20,11 +20,11 @@ from rollmesh_cli.export.files import make_log_folder
 from rollmesh_cli.output.live_progress import Display
 from rollmesh_cli.output.terminal import duration, number, print_json, table
 from rollmesh_cli.remote.local_trainer import stand_in_trainer
-from rollmesh_runner.check import check_agent_without_task
-from rollmesh_runner.local.sandbox import describe_sandbox
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
+from rollmesh_runner.preflight import check_agent_without_task
 from rollmesh_runner.remote import session
-from rollmesh_runner.remote.episodes import Episodes
-from rollmesh_runner.remote.joining import Trainer, name_on_this_machine
+from rollmesh_runner.remote.connection import Trainer, name_on_this_machine
+from rollmesh_runner.remote.rollout_log import Episodes
 
 
 @dataclass(frozen=True)

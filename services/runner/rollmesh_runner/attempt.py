@@ -20,10 +20,10 @@ from rollmesh.rewards import posted_reward
 from rollmesh.rpc import bearer, persist
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.environment import EnvTemplates
 from rollmesh_runner.grading.graders import Graders
-from rollmesh_runner.launcher import Ending, Job, Launcher, agent_failure, infrastructure_failure, printable
-from rollmesh_runner.trace import AttemptTrace
+from rollmesh_runner.launchers.agent_env import EnvTemplates
+from rollmesh_runner.launchers.base import Ending, Job, Launcher, agent_failure, infrastructure_failure, printable
+from rollmesh_runner.telemetry.spans import AttemptTrace
 
 log = logging.getLogger(__name__)
 # The second is what a runner gets once its token is revoked, or the run has a new secret.

@@ -12,10 +12,10 @@ from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import Attempts
 from rollmesh_runner.grading.graders import Graders
-from rollmesh_runner.launcher import Launcher
+from rollmesh_runner.launchers.base import Launcher
+from rollmesh_runner.launchers.local.launcher import LocalLauncher, local_launcher
 from rollmesh_runner.leasing import Leasing
-from rollmesh_runner.local.launcher import LocalLauncher, local_launcher
-from rollmesh_runner.metrics import runner_metrics
+from rollmesh_runner.telemetry.metrics import runner_metrics
 
 
 async def run(mesh: Mesh) -> None:
@@ -39,5 +39,5 @@ def _launcher(mesh: Mesh, name: str, token: str) -> AbstractAsyncContextManager[
     if config.runner.kind != "kubernetes":
         return local_launcher(config, scheduler, gateway, token)
     with needs_extra("k8s", "runner.kind: kubernetes"):
-        from rollmesh_runner.kubernetes.launcher import kubernetes_launcher
+        from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
     return kubernetes_launcher(config, scheduler, gateway, name)

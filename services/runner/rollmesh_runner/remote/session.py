@@ -16,10 +16,10 @@ from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import Attempts
 from rollmesh_runner.grading.graders import Graders
+from rollmesh_runner.launchers.local.launcher import local_launcher
 from rollmesh_runner.leasing import Leasing
-from rollmesh_runner.local.launcher import local_launcher
-from rollmesh_runner.remote.episodes import Episodes
-from rollmesh_runner.remote.joining import Membership, Trainer
+from rollmesh_runner.remote.connection import Membership, Trainer
+from rollmesh_runner.remote.rollout_log import Episodes
 
 _SECONDS_TO_LEAVE = 5
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "FAILED_PRECONDITION", "INVALID_ARGUMENT")

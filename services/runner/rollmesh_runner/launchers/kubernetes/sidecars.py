@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.config.kubernetes import SIDECAR_USER, KubernetesConfig
-from rollmesh_runner.kubernetes.confinement import FIREWALL, PREFIX, security_context
+from rollmesh_runner.launchers.kubernetes.confinement import FIREWALL, PREFIX, security_context
 from rollmesh_sidecar import envoy, handover
 
 Json = dict[str, Any]

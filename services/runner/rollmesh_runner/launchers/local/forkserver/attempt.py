@@ -9,8 +9,9 @@ import socket
 from typing import Any
 
 from rollmesh import tether
-from rollmesh_runner.local.warm import forwarder, python_agent
-from rollmesh_runner.local.warm.namespaces import TASK_FILE, Namespaces
+from rollmesh_runner.launchers.local.forkserver import python_agent
+from rollmesh_runner.launchers.local.sandbox import forwarder
+from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, Namespaces
 
 _CONFINED = b"\0"
 

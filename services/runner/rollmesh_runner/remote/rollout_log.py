@@ -13,7 +13,7 @@ from rollmesh.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
-from rollmesh_runner.remote.joining import Say
+from rollmesh_runner.remote.connection import Say
 
 Json = dict[str, Any]
 

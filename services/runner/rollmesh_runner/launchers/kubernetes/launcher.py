@@ -12,13 +12,13 @@ from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
 from rollmesh.rpc import Peer
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.kubernetes import failures
-from rollmesh_runner.kubernetes.api import NETWORK_ERRORS, Api, ApiError, in_pod, open_api
-from rollmesh_runner.kubernetes.check import check_reachable
-from rollmesh_runner.kubernetes.manifests import ATTEMPT_ANNOTATION, OWNER_LABEL, Manifests, Workload
-from rollmesh_runner.kubernetes.pods import Pods
-from rollmesh_runner.kubernetes.supervision import LOOK_SECONDS, Supervision
-from rollmesh_runner.launcher import Ending, Job, TimeLimit, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.base import Ending, Job, TimeLimit, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.kubernetes import pod_status as failures
+from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, Api, ApiError, in_pod, open_api
+from rollmesh_runner.launchers.kubernetes.job_watch import LOOK_SECONDS, Supervision
+from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, OWNER_LABEL, Manifests, Workload
+from rollmesh_runner.launchers.kubernetes.pods import Pods
+from rollmesh_runner.launchers.kubernetes.preflight import check_reachable
 
 log = logging.getLogger(__name__)
 Json = dict[str, Any]

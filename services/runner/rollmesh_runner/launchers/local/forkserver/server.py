@@ -21,7 +21,7 @@ PLAN: dict[str, Any] = json.loads(sys.argv[1]) if __name__ == "__main__" else {}
 
 def _expose_our_modules() -> None:
     """Make our few standard-library modules importable, with none of the packages that are installed beside them."""
-    runner = Path(__file__).parents[2]
+    runner = Path(__file__).parents[3]
     for name, folder in (("rollmesh", PLAN["library"]), ("rollmesh_runner", str(runner))):
         sys.modules[name] = types.ModuleType(name)
         sys.modules[name].__path__ = [folder]
@@ -36,7 +36,9 @@ def _hide_our_modules() -> None:
 def main() -> None:
     sys.path[0] = os.getcwd()
     _expose_our_modules()
-    from rollmesh_runner.local.warm import child, namespaces, preload
+    from rollmesh_runner.launchers.local.forkserver import attempt as child
+    from rollmesh_runner.launchers.local.forkserver import preload
+    from rollmesh_runner.launchers.local.sandbox import namespaces
 
     _hide_our_modules()
     sandbox = namespaces.Namespaces(**PLAN["sandbox"]) if PLAN["sandbox"] else None

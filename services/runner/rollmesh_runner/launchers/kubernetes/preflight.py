@@ -5,8 +5,8 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.rpc import Peer
-from rollmesh_runner.kubernetes.manifests import Manifests
-from rollmesh_runner.launcher import Job
+from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.kubernetes.manifests import Manifests
 
 _CREDENTIAL = f"rm_agent_{'1' * 32}_{'1' * 16}_none-0_1_val_0_unsigned"
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh_runner.local.programs import inspect_python, pythons
-from rollmesh_runner.local.view import View, bare_view, data_and_runs, project_view
-from rollmesh_runner.local.warm import namespaces
+from rollmesh_runner.launchers.local.programs import inspect_python, pythons
+from rollmesh_runner.launchers.local.sandbox import namespaces
+from rollmesh_runner.launchers.local.sandbox.mounts import View, bare_view, data_and_runs, project_view
 
 # The capabilities count only inside the new user namespace. They make each attempt's own, and no agent keeps them.
 _NAMESPACES = "--unshare-user --unshare-pid --unshare-ipc --as-pid-1 --die-with-parent --cap-add ALL"

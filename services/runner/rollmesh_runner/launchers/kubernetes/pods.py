@@ -8,8 +8,8 @@ from typing import Any
 
 from rollmesh.changes import Changes
 from rollmesh.errors import describe
-from rollmesh_runner.kubernetes.api import NETWORK_ERRORS, Api, ApiError
-from rollmesh_runner.kubernetes.manifests import JOB_LABEL
+from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, Api, ApiError
+from rollmesh_runner.launchers.kubernetes.manifests import JOB_LABEL
 
 log = logging.getLogger(__name__)
 Json = dict[str, Any]

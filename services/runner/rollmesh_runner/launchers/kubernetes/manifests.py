@@ -16,12 +16,12 @@ from rollmesh.config import Config
 from rollmesh.credentials import AttemptClaims
 from rollmesh.errors import UsageError, describe
 from rollmesh.rpc import Peer
-from rollmesh_runner.environment import mesh_variables
-from rollmesh_runner.kubernetes import sidecars, start_agent
-from rollmesh_runner.kubernetes.confinement import confine
-from rollmesh_runner.kubernetes.template import JobTemplate, literal
-from rollmesh_runner.launcher import Job
-from rollmesh_runner.local.warm import python_agent
+from rollmesh_runner.launchers.agent_env import mesh_variables
+from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.kubernetes import sidecars, start_agent
+from rollmesh_runner.launchers.kubernetes.confinement import confine
+from rollmesh_runner.launchers.kubernetes.template import JobTemplate, literal
+from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy_config import bootstrap
 from rollmesh_sidecar.settings import Egress, SidecarSettings

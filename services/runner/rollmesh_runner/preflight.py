@@ -8,12 +8,12 @@ from rollmesh.config import Config
 from rollmesh.datasets import hide
 from rollmesh.errors import UsageError
 from rollmesh.processes import reserved_ports
-from rollmesh_runner.environment import EnvTemplates, mesh_variables
 from rollmesh_runner.grading.graders import Graders
-from rollmesh_runner.kubernetes.check import check_pods
-from rollmesh_runner.local.programs import find_program
-from rollmesh_runner.local.sandbox import why_none
-from rollmesh_runner.local.spawner import NO_ATTEMPT, start_spawner
+from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
+from rollmesh_runner.launchers.kubernetes.preflight import check_pods
+from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_spawner
+from rollmesh_runner.launchers.local.programs import find_program
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import why_none
 from rollmesh_sidecar.envoy import find_envoy
 
 _ANYTHING, _BROKEN_CODE = re.compile(""), re.compile("(ModuleNotFound|Import|Syntax|Indentation)Error")

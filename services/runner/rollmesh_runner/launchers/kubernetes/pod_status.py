@@ -6,9 +6,9 @@ from typing import Any
 
 from rollmesh import limits
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.kubernetes.manifests import Output, Workload
-from rollmesh_runner.kubernetes.sidecars import ENVOY, FIREWALL_CONTAINER, SIDECAR
-from rollmesh_runner.launcher import Ending, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.base import Ending, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
+from rollmesh_runner.launchers.kubernetes.sidecars import ENVOY, FIREWALL_CONTAINER, SIDECAR
 
 Json = dict[str, Any]
 

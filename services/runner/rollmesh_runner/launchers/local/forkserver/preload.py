@@ -11,7 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from rollmesh.entry import module_of
-from rollmesh_runner.local.warm import sdks
+from rollmesh_runner.launchers.local.forkserver import sdks
 
 
 def preload(entry: str, varying: list[str], usable: int | None, work: str | None) -> int | None:

@@ -14,10 +14,10 @@ from rollmesh.config import Config
 from rollmesh.datasets import local_paths
 from rollmesh.errors import UsageError
 from rollmesh.run_folder import RunFolder
-from rollmesh_runner.local.programs import Python, files_of_program, find_program, pythons
+from rollmesh_runner.launchers.local.programs import Python, files_of_program, find_program, pythons
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /nix/store /sys/devices/system /sys/fs/cgroup"
-_OURS = (Path(rollmesh.__file__).parent, Path(__file__).parents[1])
+_OURS = (Path(rollmesh.__file__).parent, Path(__file__).parents[3])
 _VERSION_CONTROL = {".git", ".hg", ".svn", ".jj", ".dvc"}
 _LIBRARIES = {"node_modules", "site-packages", "dist-packages", "__pycache__"}
 

@@ -11,13 +11,13 @@ from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.processes import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.capture import Capture
-from rollmesh_runner.kubernetes import failures
-from rollmesh_runner.kubernetes.api import Api, ApiError
-from rollmesh_runner.kubernetes.manifests import GRACE_SECONDS, Workload
-from rollmesh_runner.kubernetes.pods import Pods
-from rollmesh_runner.kubernetes.sidecars import SIDECAR
-from rollmesh_runner.launcher import Ending, TimeLimit, infrastructure_failure
+from rollmesh_runner.launchers.base import Ending, TimeLimit, infrastructure_failure
+from rollmesh_runner.launchers.kubernetes import pod_status as failures
+from rollmesh_runner.launchers.kubernetes.api import Api, ApiError
+from rollmesh_runner.launchers.kubernetes.manifests import GRACE_SECONDS, Workload
+from rollmesh_runner.launchers.kubernetes.pods import Pods
+from rollmesh_runner.launchers.kubernetes.sidecars import SIDECAR
+from rollmesh_runner.launchers.local.capture import Capture
 from rollmesh_sidecar import handover
 
 log = logging.getLogger(__name__)

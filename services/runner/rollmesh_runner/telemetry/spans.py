@@ -10,7 +10,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 from rollmesh import spans
 from rollmesh.credentials import AttemptClaims
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.metrics import STAGE_SECONDS
+from rollmesh_runner.telemetry.metrics import STAGE_SECONDS
 
 
 class AttemptTrace:

@@ -13,10 +13,10 @@ from rollmesh.credentials import environment_without_credentials
 from rollmesh.processes import describe_exit, first_of, reserved_ports, running
 from rollmesh.rpc import Peer, connect, persist
 from rollmesh.v1 import sidecar_pb2, sidecar_pb2_grpc
-from rollmesh_runner.environment import mesh_variables
-from rollmesh_runner.launcher import Ending, Job, TimeLimit
-from rollmesh_runner.local.sandbox import describe_sandbox
-from rollmesh_runner.local.spawner import Spawner, start_spawner
+from rollmesh_runner.launchers.agent_env import mesh_variables
+from rollmesh_runner.launchers.base import Ending, Job, TimeLimit
+from rollmesh_runner.launchers.local.fork_client import Spawner, start_spawner
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 from rollmesh_sidecar.settings import SETTINGS_VARIABLE, SidecarSettings
 
 log = logging.getLogger(__name__)

@@ -17,14 +17,14 @@ from rollmesh.config import Config
 from rollmesh.credentials import AttemptClaims, environment_without_credentials
 from rollmesh.errors import UsageError
 from rollmesh.processes import describe_exit, first_of, running
-from rollmesh_runner.capture import Capture, Pipe
-from rollmesh_runner.environment import EnvTemplates, mesh_variables
-from rollmesh_runner.launcher import Ending, TimeLimit, agent_failure, infrastructure_failure
-from rollmesh_runner.local.programs import agent_python, search_path
-from rollmesh_runner.local.sandbox import plan_sandbox, why_none
-from rollmesh_runner.local.warm.namespaces import TASK_FILE, WORK
+from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
+from rollmesh_runner.launchers.base import Ending, TimeLimit, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.local.capture import Capture, Pipe
+from rollmesh_runner.launchers.local.programs import agent_python, search_path
+from rollmesh_runner.launchers.local.sandbox.bubblewrap import plan_sandbox, why_none
+from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, WORK
 
-_PARENT = Path(__file__).with_name("warm") / "parent.py"
+_PARENT = Path(__file__).with_name("forkserver") / "server.py"
 NO_ATTEMPT = AttemptClaims("1" * 32, "1" * 16, "none-0", 1, False, 0)
 # These would send an agent's traffic past its sidecar, or sign it with the user's own key. The last is the runner's.
 _NOT_INHERITED = ("OTEL_EXPORTER_", "ANTHROPIC_AUTH_TOKEN", "WANDB_API_KEY", "GRPC_ENABLE_FORK_SUPPORT")

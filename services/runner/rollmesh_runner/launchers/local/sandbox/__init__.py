@@ -1,0 +1,1 @@
+"""What confines an agent on this machine."""

@@ -1,0 +1,1 @@
+"""The span and the metrics of each attempt."""
