@@ -16,7 +16,7 @@ from statistics import median
 import psutil
 
 from rollmesh.config import load_config
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from tests.project import ROLLMESH
 
 DEMO = Path(__file__).parents[1] / "examples" / "calculator"

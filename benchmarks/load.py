@@ -19,8 +19,8 @@ import psutil
 import uvloop
 
 from rollmesh import Client
-from rollmesh.processes import first_of, running
-from rollmesh.service import SERVICES
+from rollmesh.runtime.context import SERVICES
+from rollmesh.runtime.processes import first_of, running
 from tests.project import Project
 from tests.simulated import SECRET, Agent, mesh_of, run_runner
 

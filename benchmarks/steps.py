@@ -17,7 +17,7 @@ from benchmarks.figures import Pairs, show
 from benchmarks.peers import environments
 from benchmarks.peers.worker import worker
 from rollmesh import Client
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from tests.project import ROLLMESH
 
 SINGLE_TURN = environments.ROOT / "benchmarks/single_turn"

@@ -24,10 +24,10 @@ from rollmesh.config import Config
 from rollmesh.config.grader import GraderConfig
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.config.loading import sections_in
-from rollmesh.credentials import SECRET_VARIABLE, TOKEN_VARIABLE
 from rollmesh.graders import Transcript
 from rollmesh.graders.loading import built_in_class
-from rollmesh.run_folder import RunFolder
+from rollmesh.rpc.credentials import SECRET_VARIABLE, TOKEN_VARIABLE
+from rollmesh.run.folder import RunFolder
 from rollmesh_cli.main import app
 from rollmesh_gateway.telemetry import metrics as gateway_metrics
 from rollmesh_learner.reporting import prometheus as learner_metrics
@@ -101,11 +101,7 @@ def series(family: Any, labels: Iterable[str]) -> Iterator[str]:
 
 def span_attributes() -> Iterator[str]:
     """They stand in the source as keys of dicts, or as constants."""
-    for file in (
-        *ROOT.glob("services/**/*.py"),
-        *ROOT.glob("src/rollmesh/telemetry/*.py"),
-        ROOT / "src/rollmesh/spans.py",
-    ):
+    for file in (*ROOT.glob("services/**/*.py"), *ROOT.glob("src/rollmesh/telemetry/*.py")):
         for found in re.finditer(r'(?:= |=|(?=\S+":))"((?:rollmesh|gen_ai)\.(?!json)[a-z_.]+)"', file.read_text()):
             yield f"span attribute {found[1]}"
 

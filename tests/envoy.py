@@ -3,9 +3,9 @@
 import contextlib
 import tempfile
 
-from rollmesh import spans
-from rollmesh.rpc import Peer
-from rollmesh.server import Service, serve
+from rollmesh.rpc.client import Peer
+from rollmesh.rpc.server import Service, serve
+from rollmesh.telemetry import spans
 from rollmesh_sidecar.envoy import running_envoy
 from rollmesh_sidecar.settings import SidecarSettings
 from tests.ports import free_ports

@@ -3,7 +3,7 @@
 from collections import deque
 from contextlib import ExitStack
 
-from rollmesh.processes import reserved_ports
+from rollmesh.runtime.processes import reserved_ports
 
 _reservations = deque()
 

@@ -9,10 +9,10 @@ import time
 import aiohttp
 
 from rollmesh.config import load_config
-from rollmesh.credentials import Role, Signer
-from rollmesh.processes import first_of
-from rollmesh.rpc import connect
-from rollmesh.service import SERVICES, Mesh
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.credentials import Role, Signer
+from rollmesh.runtime.context import SERVICES, Mesh
+from rollmesh.runtime.processes import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_gateway.app import open_gateway

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from benchmarks.mock.agent import WORDS
 from rollmesh.config import Config, load_config
-from rollmesh.processes import run_service
-from rollmesh.service import Mesh
+from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.processes import run_service
 from rollmesh_gateway.app import open_gateway
 from rollmesh_gateway.engines.base import Chunk, Sampling
 from rollmesh_gateway.engines.dummy import DummyEngine

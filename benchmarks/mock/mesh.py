@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.mock.system import AGENT, System
 from benchmarks.peers.environments import ROOT
 from benchmarks.single_turn.calculator import MODEL
-from rollmesh.processes import running
-from rollmesh.rpc import connect, persist
-from rollmesh.service import SERVICES
+from rollmesh.rpc.client import connect, persist
+from rollmesh.runtime.context import SERVICES
+from rollmesh.runtime.processes import running
 from rollmesh.v1 import gateway_pb2, scheduler_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub

@@ -16,7 +16,7 @@ from aiohttp import web
 from benchmarks.mock.agent import WORDS
 from benchmarks.mock.system import AGENT, System
 from benchmarks.peers import environments
-from rollmesh.processes import running
+from rollmesh.runtime.processes import running
 from tests.ports import free_ports
 
 # Its default is 10 s.

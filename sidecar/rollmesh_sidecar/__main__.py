@@ -1,4 +1,4 @@
-from rollmesh.processes import run_service
+from rollmesh.runtime.processes import run_service
 from rollmesh_sidecar.main import run
 
 run_service(run())

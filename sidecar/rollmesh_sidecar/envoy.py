@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator
 
 import orjson
 
-from rollmesh.credentials import environment_without_credentials
 from rollmesh.errors import UsageError
-from rollmesh.processes import describe_exit, running
+from rollmesh.rpc.credentials import environment_without_credentials
+from rollmesh.runtime.processes import describe_exit, running
 from rollmesh_sidecar.envoy_config import bootstrap
 from rollmesh_sidecar.settings import SidecarSettings
 

@@ -5,9 +5,10 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from rollmesh import limits, spans
-from rollmesh.rpc import Peer
-from rollmesh.server import descriptor_set
+from rollmesh import limits
+from rollmesh.rpc.client import Peer
+from rollmesh.rpc.server import descriptor_set
+from rollmesh.telemetry import spans
 from rollmesh.v1 import gateway_pb2, sidecar_pb2
 from rollmesh_sidecar.settings import Egress, SidecarSettings
 

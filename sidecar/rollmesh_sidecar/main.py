@@ -5,11 +5,11 @@ import contextlib
 import os
 from collections.abc import AsyncIterator
 
-from rollmesh import spans
 from rollmesh.errors import UsageError
-from rollmesh.processes import describe_exit
-from rollmesh.rpc import connect
-from rollmesh.server import Service, serve
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.server import Service, serve
+from rollmesh.runtime.processes import describe_exit
+from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
 from rollmesh_sidecar.envoy import running_envoy
 from rollmesh_sidecar.posts import Posts

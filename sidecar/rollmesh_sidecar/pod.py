@@ -10,8 +10,8 @@ from importlib import resources
 from pathlib import Path
 
 from rollmesh import limits
-from rollmesh.processes import run_service
-from rollmesh.rpc import Peer, connect
+from rollmesh.rpc.client import Peer, connect
+from rollmesh.runtime.processes import run_service
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy import is_ready
 from rollmesh_sidecar.main import serving

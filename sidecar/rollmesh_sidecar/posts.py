@@ -13,9 +13,10 @@ from google.protobuf.message import DecodeError
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 
-from rollmesh import limits, spans
-from rollmesh.rpc import RefusalError, bearer, bearer_token, persist
-from rollmesh.server import Context, metadata_of
+from rollmesh import limits
+from rollmesh.rpc.client import RefusalError, bearer, bearer_token, persist
+from rollmesh.rpc.server import Context, metadata_of
+from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
 from rollmesh_sidecar.settings import EVENT_PATH
 

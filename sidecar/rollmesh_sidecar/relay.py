@@ -8,10 +8,10 @@ import grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh import spans
-from rollmesh.credentials import AttemptClaims, Role
-from rollmesh.rpc import RefusalError, bearer, persist
-from rollmesh.server import Context
+from rollmesh.rpc.client import RefusalError, bearer, persist
+from rollmesh.rpc.credentials import AttemptClaims, Role
+from rollmesh.rpc.server import Context
+from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
 from rollmesh_sidecar.envoy import http_get
 from rollmesh_sidecar.settings import EVENT_PATH, SidecarSettings

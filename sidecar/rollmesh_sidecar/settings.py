@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
 
 SETTINGS_VARIABLE = "ROLLMESH_SIDECAR"
 EVENT_PATH = "/events"

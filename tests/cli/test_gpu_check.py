@@ -10,7 +10,7 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.errors import UsageError
-from rollmesh.gpus import verl_gpus, vllm_gpus
+from rollmesh.gpus.assignment import verl_gpus, vllm_gpus
 from rollmesh_cli.checks.gpus import check_gpu_stack
 from tests.gpu_machine import project
 from tests.real_shapes import real_config

@@ -6,8 +6,8 @@ import os
 import sys
 
 from rollmesh import Client
-from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
-from rollmesh.rpc import Peer, bearer, blocking_channel
+from rollmesh.rpc.client import Peer, bearer, blocking_channel
+from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 

@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
+from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
 from rollmesh_runner.launchers.base import Job
 from rollmesh_runner.launchers.kubernetes.confinement import security_context
 from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher

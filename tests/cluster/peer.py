@@ -4,8 +4,8 @@ import asyncio
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rollmesh.processes import run_service
-from rollmesh.server import serve
+from rollmesh.rpc.server import serve
+from rollmesh.runtime.processes import run_service
 
 
 class Greeting(BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from rollmesh import spans
+from rollmesh.telemetry import spans
 from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION
 from tests.cluster import cluster
 from tests.cluster.cluster import AGENTS, EXAMPLE, HERE, ON_KUBE_NODE, ROOT

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmesh import limits
-from rollmesh.datasets import json_rows, open_splits
+from rollmesh.datasets import json_reader as json_rows
+from rollmesh.datasets import open_splits
 from rollmesh.errors import UsageError
 from tests.data.sources import config_of, read_saved, write
 

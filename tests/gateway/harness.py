@@ -9,9 +9,9 @@ import orjson
 from google.api.httpbody_pb2 import HttpBody
 
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.rpc import bearer, connect
-from rollmesh.service import Mesh
+from rollmesh.rpc.client import bearer, connect
+from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
+from rollmesh.runtime.context import Mesh
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_gateway.app import open_gateway

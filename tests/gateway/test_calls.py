@@ -11,10 +11,10 @@ import orjson
 import pytest
 
 from rollmesh import limits
-from rollmesh.calls import whole_prompts
-from rollmesh.credentials import Role
 from rollmesh.errors import RollmeshError
-from rollmesh.rpc import connect, persist
+from rollmesh.records.calls import whole_prompts
+from rollmesh.rpc.client import connect, persist
+from rollmesh.rpc.credentials import Role
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_gateway import main

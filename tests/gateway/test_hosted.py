@@ -8,8 +8,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from rollmesh.calls import trainable
 from rollmesh.errors import UsageError
+from rollmesh.records.calls import trainable
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.scheduler_pb2 import CallSpan
 from rollmesh_gateway import main

@@ -12,8 +12,8 @@ from alembic.runtime.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh.calls import whole_conversations, whole_prompts
-from rollmesh.database import sqlite_url
+from rollmesh.records.calls import whole_conversations, whole_prompts
+from rollmesh.runtime.database import sqlite_url
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh_gateway.differences import Context, Differences
 from rollmesh_gateway.store import token_store as store

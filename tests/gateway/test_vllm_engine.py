@@ -12,7 +12,7 @@ import torch
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.gpus import is_learners_turn, learners_turn
+from rollmesh.gpus.assignment import is_learners_turn, learners_turn
 from rollmesh.transfer.links import SharedSlot
 from rollmesh.transfer.stream import LinkError
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Fingerprint, Sampling

@@ -5,7 +5,7 @@ from pydantic import ValidationError
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.gpus import verl_gpus, vllm_gpus
+from rollmesh.gpus.assignment import verl_gpus, vllm_gpus
 from rollmesh_gateway.engines.vllm.launch import Launch
 from tests.gpu_machine import project
 

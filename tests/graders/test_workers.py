@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 from rollmesh.config import Config, dump_config
-from rollmesh.credentials import SECRET_VARIABLE, TOKEN_VARIABLE
 from rollmesh.errors import UsageError
 from rollmesh.graders import Transcript
+from rollmesh.rpc.credentials import SECRET_VARIABLE, TOKEN_VARIABLE
 from rollmesh_runner.grading import pool as grading_pool
 from rollmesh_runner.grading.graders import Grade, Graders
 

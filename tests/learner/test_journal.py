@@ -4,7 +4,7 @@ import sys
 
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from rollmesh_learner.reporting.files import Journal
 
 

@@ -7,8 +7,8 @@ import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
-from rollmesh.database import Database, postgres_url, sqlite_url
 from rollmesh.errors import UsageError
+from rollmesh.runtime.database import Database, postgres_url, sqlite_url
 from rollmesh_scheduler.ledger import tables
 from rollmesh_scheduler.main import MIGRATIONS
 

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from rollmesh.processes import reserved_ports
+from rollmesh.runtime.processes import reserved_ports
 
 
 def any_port():

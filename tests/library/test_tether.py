@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from rollmesh.processes import tethered
+from rollmesh.runtime.processes import tethered
 
 # Prints the ID of a grandchild that has left the session and lost its parent, then acts as told.
 DAEMON = """

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rollmesh import Client
-from rollmesh.run_folder import FORMAT, RunFolder
+from rollmesh.run.folder import FORMAT, RunFolder
 from tests.project import Project
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from rollmesh import Client
-from rollmesh.addresses import check_listening, chosen_addresses
 from rollmesh.config import load_config
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder
+from rollmesh.rpc.addresses import check_listening, chosen_addresses
+from rollmesh.run.folder import RunFolder
 from tests.ports import free_ports
 from tests.project import AGENT, ROLLMESH, Project, wait_until
 

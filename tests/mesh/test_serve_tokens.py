@@ -5,10 +5,11 @@ import dataclasses
 
 import pytest
 
-from rollmesh import contract, spans
 from rollmesh.config import load_config
-from rollmesh.credentials import Role, Signer
-from rollmesh.rpc import bearer, connect
+from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc.client import bearer, connect
+from rollmesh.rpc.credentials import Role, Signer
+from rollmesh.telemetry import spans
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollmesh.processes import tethered
+from rollmesh.runtime.processes import tethered
 from tests.ports import free_ports
 from tests.project import wait_until
 

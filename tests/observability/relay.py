@@ -6,7 +6,7 @@ import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from rollmesh.spans import ExportRequest, attributes_of, each_span
+from rollmesh.telemetry.spans import ExportRequest, attributes_of, each_span
 from tests.observability.programs import HTTP
 
 

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from rollmesh.client import Rollout
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from rollmesh_cli.local_run import training
 from rollmesh_cli.output.live_progress import Display
 from rollmesh_cli.report.curves import Curves

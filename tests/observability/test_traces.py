@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
-from rollmesh import Client, UsageError, spans
-from rollmesh.rpc import connect
-from rollmesh.server import Service, serve
-from rollmesh.spans import attributes_of
-from rollmesh.telemetry import collector
+from rollmesh import Client, UsageError
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.server import Service, serve
+from rollmesh.telemetry import collector, spans
+from rollmesh.telemetry.spans import attributes_of
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
 from tests import simulated
 from tests.observability.programs import get, jaeger

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from rollmesh.devices import engine_devices, learner_devices
-from rollmesh.run_folder import RunFolder
-from rollmesh.usage import Usage
+from rollmesh.gpus.device_names import engine_devices, learner_devices
+from rollmesh.run.folder import RunFolder
+from rollmesh.run.usage import Usage
 from rollmesh_cli.report.devices import DeviceTime, device_times
 from rollmesh_cli.report.page import write_report
 from tests.gpu_machine import project

@@ -10,8 +10,8 @@ from aiohttp.test_utils import TestServer
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.processes import first_of
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
+from rollmesh.runtime.processes import first_of
 from rollmesh_runner.launchers.kubernetes.api import Pace
 from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
 from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, JOB_LABEL

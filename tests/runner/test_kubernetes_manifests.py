@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
 from rollmesh_runner.launchers.kubernetes.manifests import Manifests, Output
 from rollmesh_runner.launchers.kubernetes.template import JobTemplate
 from rollmesh_sidecar import handover

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from rollmesh.config import load_config
-from rollmesh.gpus import verl_gpus, vllm_gpus
+from rollmesh.gpus.assignment import verl_gpus, vllm_gpus
 from rollmesh_cli.checks.gpus import check_gpu_stack
 from tests.observability.programs import PATH, ROOT, program
 from tests.real_shapes import real_config

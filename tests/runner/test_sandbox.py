@@ -18,7 +18,7 @@ import trustme
 
 from rollmesh.config import load_config
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_spawner
 from rollmesh_runner.launchers.local.sandbox import bubblewrap as sandbox

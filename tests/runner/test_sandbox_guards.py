@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from rollmesh import Client
-from rollmesh.spans import CALL_SPAN_NAME
+from rollmesh.telemetry.spans import CALL_SPAN_NAME
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import _obstacle
 from tests.ports import free_ports
 from tests.project import Project

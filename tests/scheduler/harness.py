@@ -11,12 +11,12 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh import spans
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.rpc import bearer, connect
-from rollmesh.server import Service, serve
-from rollmesh.service import Mesh
+from rollmesh.rpc.client import bearer, connect
+from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
+from rollmesh.rpc.server import Service, serve
+from rollmesh.runtime.context import Mesh
+from rollmesh.telemetry import spans
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from rollmesh.credentials import Role, Signer
-from rollmesh.rpc import persist
+from rollmesh.rpc.client import persist
+from rollmesh.rpc.credentials import Role, Signer
 from rollmesh.v1 import scheduler_pb2 as pb
 from tests.scheduler.harness import LOST, SIGNER, refused, scheduler
 

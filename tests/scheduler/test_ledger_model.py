@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invariant, multiple, rule
 
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger import groups, leases, queries, tables
 from rollmesh_scheduler.ledger.rows import Phase

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from rollmesh.addresses import check_listening
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks, open_splits
 from rollmesh.errors import UsageError, needs_extra
+from rollmesh.rpc.addresses import check_listening
 from rollmesh_cli.checks.gpus import check_gpu_stack
 from rollmesh_cli.checks.monitoring import check_monitoring
 from rollmesh_runner.preflight import check_agent, check_graders
@@ -20,7 +20,7 @@ def preflight(config: Config, training: bool, warn: Callable[[str], None] = prin
     check_settings(config, training)
     splits = open_splits(config, train=training)
     if config.mesh.database:
-        from rollmesh.database import check_server  # SQLAlchemy is slow to import
+        from rollmesh.runtime.database import check_server  # SQLAlchemy is slow to import
 
         check_server(config.mesh.database)
     check_monitoring(config)

@@ -21,7 +21,7 @@ from rollmesh.config.train import EvalConfig
 from rollmesh.datasets import Task, open_splits
 from rollmesh.datasets.fields import paths_in
 from rollmesh.errors import RollmeshError
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 from rollmesh_cli.export.files import write_lines
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import Display

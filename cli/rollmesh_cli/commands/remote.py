@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rollmesh.credentials import TOKEN_VARIABLE
 from rollmesh.errors import UsageError
+from rollmesh.rpc.credentials import TOKEN_VARIABLE
 from rollmesh_cli.commands.arguments import AsJson, Overrides, Project, Run
 from rollmesh_cli.output.terminal import print_json, say, table
 
@@ -42,8 +42,8 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Run a trainer's rollouts on this machine, until Ctrl+C."""
-    from rollmesh.addresses import checked
-    from rollmesh.processes import run_service
+    from rollmesh.rpc.addresses import checked
+    from rollmesh.runtime.processes import run_service
     from rollmesh_cli.remote import serving
 
     if local and (scheduler or gateway):

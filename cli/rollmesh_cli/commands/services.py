@@ -8,7 +8,7 @@ import typer
 from rollmesh_cli.commands.arguments import Overrides, Project
 
 if TYPE_CHECKING:
-    from rollmesh.service import Mesh
+    from rollmesh.runtime.context import Mesh
 
 app = typer.Typer()
 _PANEL = "One service, as a container runs it"
@@ -16,7 +16,7 @@ _PANEL = "One service, as a container runs it"
 
 def _mesh(project: Path, overrides: list[str] | None) -> "Mesh":
     from rollmesh.config import load_config
-    from rollmesh.service import Mesh
+    from rollmesh.runtime.context import Mesh
 
     return Mesh.from_environment(load_config(project, overrides or []))
 
@@ -24,7 +24,7 @@ def _mesh(project: Path, overrides: list[str] | None) -> "Mesh":
 @app.command(rich_help_panel=_PANEL)
 def gateway(project: Project, overrides: Overrides = None) -> None:
     """Serve the policy, and keep each call's tokens."""
-    from rollmesh.processes import run_service
+    from rollmesh.runtime.processes import run_service
     from rollmesh_gateway.main import run
 
     run_service(run(_mesh(project, overrides)))
@@ -33,7 +33,7 @@ def gateway(project: Project, overrides: Overrides = None) -> None:
 @app.command(rich_help_panel=_PANEL)
 def scheduler(project: Project, overrides: Overrides = None) -> None:
     """Keep the ledger, and lease rollouts to runners."""
-    from rollmesh.processes import run_service
+    from rollmesh.runtime.processes import run_service
     from rollmesh_scheduler.main import run
 
     run_service(run(_mesh(project, overrides)))
@@ -46,7 +46,7 @@ def learner(
     validate_only: Annotated[bool, typer.Option("--eval", hidden=True)] = False,
 ) -> None:
     """Train, from the run folder's last checkpoint if it has one."""
-    from rollmesh.processes import run_service
+    from rollmesh.runtime.processes import run_service
     from rollmesh_learner.main import run
 
     run_service(run(_mesh(project, overrides), training=not validate_only))
@@ -55,7 +55,7 @@ def learner(
 @app.command(rich_help_panel=_PANEL)
 def runner(project: Project, overrides: Overrides = None) -> None:
     """Run agents and grade them."""
-    from rollmesh.processes import run_service
+    from rollmesh.runtime.processes import run_service
     from rollmesh_runner.main import run
 
     run_service(run(_mesh(project, overrides)))
@@ -64,7 +64,7 @@ def runner(project: Project, overrides: Overrides = None) -> None:
 @app.command(rich_help_panel=_PANEL)
 def sidecar() -> None:
     """Relay an agent's spans and events, with the settings that a runner puts in ROLLMESH_SIDECAR."""
-    from rollmesh.processes import run_service
+    from rollmesh.runtime.processes import run_service
     from rollmesh_sidecar.main import run
 
     run_service(run())

@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 
 from rollmesh.config import load_config
-from rollmesh.credentials import Signer
-from rollmesh.database import check_server
 from rollmesh.errors import UsageError
-from rollmesh.processes import first_of, reserved_ports, run_service
-from rollmesh.rpc import connect
-from rollmesh.service import SERVICES, Mesh
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.credentials import Signer
+from rollmesh.runtime.context import SERVICES, Mesh
+from rollmesh.runtime.database import check_server
+from rollmesh.runtime.processes import first_of, reserved_ports, run_service
 from rollmesh_gateway import main as gateway
 from rollmesh_scheduler import main as scheduler
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from rollmesh.config import Config, dump_config
 from rollmesh.datasets import local_paths
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder, write_text
+from rollmesh.run.folder import RunFolder, write_text
 
 _LOCK = "trainer.lock"
 _REPLACED = ".replaced"

@@ -15,14 +15,14 @@ from typing import Any
 
 import grpc
 
-from rollmesh import logins
 from rollmesh.config import Config
-from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
-from rollmesh.endpoints import published
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.processes import ERROR_MARK, describe_exit, first_of, running
-from rollmesh.rpc import Peer, connect
-from rollmesh.service import SERVICES, authority
+from rollmesh.rpc import logins
+from rollmesh.rpc.client import Peer, connect
+from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
+from rollmesh.run.endpoints import published
+from rollmesh.runtime.context import SERVICES, authority
+from rollmesh.runtime.processes import ERROR_MARK, describe_exit, first_of, running
 from rollmesh.v1 import learner_pb2, learner_pb2_grpc
 from rollmesh_cli.local_run.folder_lock import Claim
 from rollmesh_cli.output.live_progress import Display

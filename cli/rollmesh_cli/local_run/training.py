@@ -5,12 +5,12 @@ import sys
 import time
 from typing import Any
 
-from rollmesh.addresses import chosen_addresses
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import describe
-from rollmesh.resume import hold_to_first_start
-from rollmesh.run_folder import RunFolder
+from rollmesh.rpc.addresses import chosen_addresses
+from rollmesh.run.fixed_settings import hold_to_first_start
+from rollmesh.run.folder import RunFolder
 from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.local_run.folder_lock import check_folder, claim
 from rollmesh_cli.local_run.supervisor import Supervisor

@@ -10,7 +10,7 @@ from typing import Any
 from rollmesh.client import Attempt, Call, Client, Rollout, RolloutDetail, Status
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
-from rollmesh.messages import as_text, message_text
+from rollmesh.records.text import as_text, message_text
 from rollmesh_cli.output.terminal import duration, number, table
 
 Speller = Callable[[int], str]

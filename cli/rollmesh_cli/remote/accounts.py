@@ -9,13 +9,13 @@ from typing import Any
 
 import grpc
 
-from rollmesh import logins
-from rollmesh.addresses import checked
 from rollmesh.client.locate import locate
-from rollmesh.credentials import TOKEN_VARIABLE
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.rpc import Peer, bearer, blocking_channel
-from rollmesh.service import read_pem
+from rollmesh.rpc import logins
+from rollmesh.rpc.addresses import checked
+from rollmesh.rpc.client import Peer, bearer, blocking_channel
+from rollmesh.rpc.credentials import TOKEN_VARIABLE
+from rollmesh.runtime.context import read_pem
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.remote.connection import explain_silence

@@ -8,7 +8,7 @@ from pathlib import Path
 import watchfiles
 
 from rollmesh.config import Config
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 
 # Not .txt, .json or .log: a runner's own output may be kept in the project.
 _CODE = {".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".yaml", ".yml", ".toml", ".md", ".jinja", ".j2"}

@@ -13,10 +13,10 @@ from rollmesh.config import Config, dump_config
 from rollmesh.config.data import Source
 from rollmesh.config.monitoring import MetricsConfig
 from rollmesh.config.run import MeshConfig
-from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.datasets.files import files_of
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.processes import ERROR_MARK, describe_exit, reserved_ports, running
+from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
+from rollmesh.runtime.processes import ERROR_MARK, describe_exit, reserved_ports, running
 from rollmesh_cli.output.live_progress import Display
 from rollmesh_runner.remote.connection import Trainer
 

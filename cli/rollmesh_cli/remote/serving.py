@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmesh import logins
-from rollmesh.addresses import host_of, is_loopback
 from rollmesh.config import Config, load_config
 from rollmesh.errors import UsageError
-from rollmesh.processes import first_of
-from rollmesh.run_folder import write_json
-from rollmesh.service import authority
+from rollmesh.rpc import logins
+from rollmesh.rpc.addresses import host_of, is_loopback
+from rollmesh.run.folder import write_json
+from rollmesh.runtime.context import authority
+from rollmesh.runtime.processes import first_of
 from rollmesh_cli.export.files import make_log_folder
 from rollmesh_cli.output.live_progress import Display
 from rollmesh_cli.output.terminal import duration, number, print_json, table

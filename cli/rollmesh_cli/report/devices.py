@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from rollmesh.devices import CPU
-from rollmesh.usage import Usage
+from rollmesh.gpus.device_names import CPU
+from rollmesh.run.usage import Usage
 
 
 @dataclass(frozen=True)

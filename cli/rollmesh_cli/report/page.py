@@ -12,9 +12,9 @@ from markupsafe import Markup
 
 from rollmesh.client import Client, Rollout, RolloutDetail
 from rollmesh.errors import UsageError
-from rollmesh.messages import as_text, message_text
-from rollmesh.run_folder import RunFolder, write_text
-from rollmesh.usage import Usage
+from rollmesh.records.text import as_text, message_text
+from rollmesh.run.folder import RunFolder, write_text
+from rollmesh.run.usage import Usage
 from rollmesh_cli.export.trl_formats import policy_calls
 from rollmesh_cli.output.terminal import duration, harmless, number
 from rollmesh_cli.report.curves import Curves

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from rollmesh.config import Config
 from rollmesh.config.model import HostedConfig
-from rollmesh.devices import engine_devices
 from rollmesh.errors import RollmeshError
-from rollmesh.server import serve
-from rollmesh.service import Mesh
+from rollmesh.gpus.device_names import engine_devices
+from rollmesh.rpc.server import serve
+from rollmesh.runtime.context import Mesh
 from rollmesh.telemetry.collector import open_collector
 from rollmesh.telemetry.metrics import page_of, serving_metrics
 from rollmesh_gateway.calls.attempts import Attempts

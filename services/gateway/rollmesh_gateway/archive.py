@@ -4,8 +4,8 @@ from typing import Any, NoReturn
 
 import grpc
 
-from rollmesh.rpc import RefusalError
-from rollmesh.server import Context
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.server import Context
 from rollmesh_gateway.records_servicer import RecordsServicer
 
 

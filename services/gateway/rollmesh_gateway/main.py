@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import closing
 
-from rollmesh.server import serve
-from rollmesh.service import Mesh
+from rollmesh.rpc.server import serve
+from rollmesh.runtime.context import Mesh
 from rollmesh_gateway.archive import ArchiveServicer
 from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
 

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Collection
 import grpc
 import orjson
 
-from rollmesh.calls import whole_conversations, whole_prompts
-from rollmesh.credentials import AttemptClaims, Role
-from rollmesh.rpc import RefusalError, bearer_token
-from rollmesh.server import Context, Service, metadata_of
+from rollmesh.records.calls import whole_conversations, whole_prompts
+from rollmesh.rpc.client import RefusalError, bearer_token
+from rollmesh.rpc.credentials import AttemptClaims, Role
+from rollmesh.rpc.server import Context, Service, metadata_of
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh_gateway.store.token_store import TokenStore

@@ -7,8 +7,8 @@ import grpc
 from google.api.httpbody_pb2 import HttpBody
 
 from rollmesh.errors import RollmeshError
-from rollmesh.rpc import RefusalError
-from rollmesh.server import Context, metadata_of
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.server import Context, metadata_of
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh_gateway.calls.attempts import Attempt, Attempts
 from rollmesh_gateway.calls.types import Exchange, Model, Reply, Request

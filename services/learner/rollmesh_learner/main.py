@@ -8,15 +8,15 @@ from functools import partial
 
 from rollmesh.config import dump_config
 from rollmesh.datasets import open_splits
-from rollmesh.endpoints import published
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.logins import Login
-from rollmesh.processes import first_of
-from rollmesh.resume import hold_to_first_start
-from rollmesh.rpc import connect
-from rollmesh.run_folder import RunFolder, write_text
-from rollmesh.server import serve
-from rollmesh.service import SERVICES, Mesh, authority
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.logins import Login
+from rollmesh.rpc.server import serve
+from rollmesh.run.endpoints import published
+from rollmesh.run.fixed_settings import hold_to_first_start
+from rollmesh.run.folder import RunFolder, write_text
+from rollmesh.runtime.context import SERVICES, Mesh, authority
+from rollmesh.runtime.processes import first_of
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1 import learner_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -4,9 +4,9 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from rollmesh.credentials import Role
-from rollmesh.rpc import RefusalError
-from rollmesh.server import Context, Service
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.credentials import Role
+from rollmesh.rpc.server import Context, Service
 from rollmesh.v1 import learner_pb2 as pb
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.run.controls import Controls

@@ -10,14 +10,14 @@ from typing import Any
 
 import grpc
 
-from rollmesh.calls import delivered, last_conversation, mesh_error, read_calls
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims
 from rollmesh.datasets import hide
 from rollmesh.errors import UsageError, describe
 from rollmesh.graders import Transcript
-from rollmesh.rewards import posted_reward
-from rollmesh.rpc import bearer, persist
+from rollmesh.records.calls import delivered, last_conversation, mesh_error, read_calls
+from rollmesh.records.events import posted_reward
+from rollmesh.rpc.client import bearer, persist
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.grading.graders import Graders

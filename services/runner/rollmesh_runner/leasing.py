@@ -6,9 +6,9 @@ import logging
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
-from rollmesh.changes import Changes
-from rollmesh.processes import first_of
-from rollmesh.rpc import persist
+from rollmesh.rpc.client import persist
+from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import Changes
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 

@@ -3,11 +3,11 @@
 import socket
 from contextlib import AbstractAsyncContextManager
 
-from rollmesh.credentials import Role
 from rollmesh.errors import needs_extra
-from rollmesh.processes import first_of
-from rollmesh.rpc import connect
-from rollmesh.service import Mesh
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.credentials import Role
+from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.processes import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import Attempts

@@ -7,7 +7,7 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.datasets import hide
 from rollmesh.errors import UsageError
-from rollmesh.processes import reserved_ports
+from rollmesh.runtime.processes import reserved_ports
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.kubernetes.preflight import check_pods

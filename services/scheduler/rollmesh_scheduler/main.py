@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
-from rollmesh.database import Database
-from rollmesh.processes import first_of
-from rollmesh.rpc import connect
-from rollmesh.server import serve
-from rollmesh.service import Mesh
+from rollmesh.rpc.client import connect
+from rollmesh.rpc.server import serve
+from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.database import Database
+from rollmesh.runtime.processes import first_of
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_scheduler.runners.authorization import Ownership

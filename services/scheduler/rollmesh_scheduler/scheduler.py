@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import grpc
 import sqlalchemy as sa
 
-from rollmesh.calls import mesh_error
-from rollmesh.changes import Changes
-from rollmesh.credentials import Caller, Role
-from rollmesh.database import Database
-from rollmesh.rpc import RefusalError, persist
-from rollmesh.service import Mesh
-from rollmesh.spans import ExportRequest
+from rollmesh.records.calls import mesh_error
+from rollmesh.rpc.client import RefusalError, persist
+from rollmesh.rpc.credentials import Caller, Role
+from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.database import Database
+from rollmesh.runtime.waiting import Changes
+from rollmesh.telemetry.spans import ExportRequest
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler import sealing

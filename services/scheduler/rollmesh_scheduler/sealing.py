@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollmesh.calls import unrecorded
+from rollmesh.records.calls import unrecorded
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh.v1.scheduler_pb2 import CallSpan
 

@@ -2,9 +2,9 @@
 
 import functools
 
-from rollmesh import spans
-from rollmesh.credentials import Role
-from rollmesh.server import Context, Service, caller_of
+from rollmesh.rpc.credentials import Role
+from rollmesh.rpc.server import Context, Service, caller_of
+from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.runners.authorization import Ownership
 from rollmesh_scheduler.runners.registry import Roster, full_name

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import grpc
 
-from rollmesh.calls import may_train, trainable
 from rollmesh.client.locate import locate
 from rollmesh.client.views import Attempt, Rollout, RolloutDetail, Status, TokenRecord, optional
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.rpc import bearer, blocking_channel
-from rollmesh.run_folder import RunFolder
+from rollmesh.records.calls import may_train, trainable
+from rollmesh.rpc.client import bearer, blocking_channel
+from rollmesh.run.folder import RunFolder
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, learner_pb2, learner_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import grpc
 
-from rollmesh.credentials import TOKEN_VARIABLE
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh.logins import login_for
-from rollmesh.processes import ERROR_MARK, tethered
-from rollmesh.rpc import Peer, bearer, blocking_channel
-from rollmesh.run_folder import RunFolder
+from rollmesh.rpc.client import Peer, bearer, blocking_channel
+from rollmesh.rpc.credentials import TOKEN_VARIABLE
+from rollmesh.rpc.logins import login_for
+from rollmesh.run.folder import RunFolder
+from rollmesh.runtime.processes import ERROR_MARK, tethered
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 

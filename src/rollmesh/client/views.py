@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
-from rollmesh.calls import delivered, whole_conversations, whole_prompts
+from rollmesh.records.calls import delivered, whole_conversations, whole_prompts
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 

@@ -14,7 +14,7 @@ def read_hub(name: str, source: Source) -> Iterator[Block]:
     with needs_extra("datasets", f"The dataset {source.hub!r}"):
         from datasets.load import load_dataset
 
-    from rollmesh.datasets.arrow_rows import BATCH_ROWS, arrow_blocks
+    from rollmesh.datasets.arrow_reader import BATCH_ROWS, arrow_blocks
 
     try:
         dataset = load_dataset(source.hub, source.subset, split=source.split, revision=source.revision)

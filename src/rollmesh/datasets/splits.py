@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rollmesh.config import Config
 from rollmesh.config.data import Source
+from rollmesh.datasets.csv_reader import read_table
 from rollmesh.datasets.fields import paths_in
 from rollmesh.datasets.files import data_files_in, files_of, format_of, matches
 from rollmesh.datasets.hub import cache_folders, read_hub
-from rollmesh.datasets.json_rows import read_json
-from rollmesh.datasets.table_rows import read_table
+from rollmesh.datasets.json_reader import read_json
 from rollmesh.datasets.tasks import Block, Task, Tasks, json_blocks
 from rollmesh.datasets.text import open_text
 from rollmesh.errors import UsageError
@@ -58,7 +58,7 @@ def _open(name: str, source: Source) -> Tasks:
 def _read(file: Path, source: Source) -> Iterator[Block]:
     kind = _format(file, source)
     if kind in ("parquet", "arrow"):
-        from rollmesh.datasets.arrow_rows import read_arrow  # pyarrow is slow to import
+        from rollmesh.datasets.arrow_reader import read_arrow  # pyarrow is slow to import
 
         return read_arrow(file, kind)
     if kind in ("csv", "tsv"):

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 from opentelemetry.trace import Link, SpanContext, SpanKind, Status, StatusCode, TraceFlags
 
-from rollmesh.spans import attributes_of
+from rollmesh.telemetry.spans import attributes_of
 
 _SECONDS_TO_CLOSE = 2
 _SCOPE = InstrumentationScope("rollmesh")

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from rollmesh.config import Config
 from rollmesh.errors import describe
-from rollmesh.run_folder import TARGETS, RunFolder
+from rollmesh.run.folder import TARGETS, RunFolder
 
 log = logging.getLogger(__name__)
 

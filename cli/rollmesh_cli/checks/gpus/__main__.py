@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
-from rollmesh.processes import ERROR_MARK
+from rollmesh.runtime.processes import ERROR_MARK
 from rollmesh_cli.checks.gpus import check_gpu_stack
 
 try:

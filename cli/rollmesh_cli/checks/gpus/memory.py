@@ -8,9 +8,9 @@ from typing import Self
 
 import transformers
 
-from rollmesh.cards import Card, card_named
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
+from rollmesh.gpus.nvidia_smi import Card, card_named
 from rollmesh.models import budget
 from rollmesh.models.budget import GB, Budget, Shape
 

@@ -5,11 +5,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from rollmesh.cards import Card, read_cards
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
-from rollmesh.gpus import verl_gpus, visible_gpus, vllm_gpus
+from rollmesh.gpus.assignment import verl_gpus, visible_gpus, vllm_gpus
+from rollmesh.gpus.nvidia_smi import Card, read_cards
 from rollmesh_cli.checks.gpus.software import Software, require
 from rollmesh_gateway.engines.vllm.releases import RELEASES
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims
 from rollmesh.errors import RollmeshError, describe
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh_gateway.calls.attempts import Attempt, AttemptClosedError, Attempts, derive_seed

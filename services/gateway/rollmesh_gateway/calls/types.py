@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from rollmesh.calls import Tokens
 from rollmesh.limits import MIB
+from rollmesh.records.calls import Tokens
 from rollmesh.v1.gateway_pb2 import Policy
 from rollmesh_gateway.calls.attempts import Attempt
 

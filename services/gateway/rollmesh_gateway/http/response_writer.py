@@ -6,7 +6,7 @@ from contextlib import suppress
 from google.api.httpbody_pb2 import HttpBody
 
 from rollmesh.limits import MIB
-from rollmesh.server import Context
+from rollmesh.rpc.server import Context
 
 # Envoy buffers each message whole, and refuses one that is too large.
 _MESSAGE_BYTES = 4 * MIB

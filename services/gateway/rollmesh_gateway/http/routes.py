@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.rpc import bearer_token
+from rollmesh.rpc.client import bearer_token
+from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
 from rollmesh_gateway.calls.attempts import Attempts
 from rollmesh_gateway.calls.handler import Calls, Job, Origin, as_api_error
 from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Exchange, Json, Model, Request

@@ -9,7 +9,7 @@ from pathlib import Path
 import grpc
 
 from rollmesh.errors import describe
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 from rollmesh.transfer.stream import LinkError, Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest, UpdateWeightsResponse
 from rollmesh_gateway.calls.attempts import Stopwatch

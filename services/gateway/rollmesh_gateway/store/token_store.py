@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sqlalchemy as sa
 
-from rollmesh.database import Database
+from rollmesh.runtime.database import Database
 from rollmesh.v1.gateway_pb2 import Call
 
 SQLITE_FILE = "tokens.db"

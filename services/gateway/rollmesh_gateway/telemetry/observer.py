@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import orjson
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh import spans
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims
+from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.telemetry import spans
 from rollmesh.telemetry.collector import new_span
 from rollmesh_gateway.calls.attempts import AttemptClosedError
 from rollmesh_gateway.calls.types import Exchange, Json

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from rollmesh.calls import Tokens
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
+from rollmesh.records.calls import Tokens
 from rollmesh_gateway.calls.types import Json, Request
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError
 from rollmesh_gateway.text.messages import for_template, with_system_as_user, with_tools_as_text

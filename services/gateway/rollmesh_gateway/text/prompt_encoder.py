@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from rollmesh.calls import Tokens
 from rollmesh.limits import MIB
+from rollmesh.records.calls import Tokens
 from rollmesh_gateway.text.tokenizer import BREAK, Tokenizer
 
 _SHARED_PIECES = 128

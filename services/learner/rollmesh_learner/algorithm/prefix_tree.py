@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.models.prefixes import shared_length
+from rollmesh.tokens import shared_length
 from rollmesh_learner.algorithm.types import Trajectory
 
 if TYPE_CHECKING:
-    from rollmesh.calls import Tokens
+    from rollmesh.records.calls import Tokens
 
 Indices = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float32]

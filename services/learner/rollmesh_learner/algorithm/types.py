@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 if TYPE_CHECKING:
-    from rollmesh.calls import Tokens
+    from rollmesh.records.calls import Tokens
 
 
 @dataclass(frozen=True, slots=True)

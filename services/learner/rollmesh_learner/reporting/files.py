@@ -10,7 +10,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from rollmesh.run_folder import RunFolder, flush_to_disk, write_json, write_text
+from rollmesh.run.folder import RunFolder, flush_to_disk, write_json, write_text
 from rollmesh.v1.scheduler_pb2 import GetRunResponse
 
 Line = dict[str, Any]

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from statistics import median
 from typing import Any
 
-from rollmesh.changes import Changes
+from rollmesh.runtime.waiting import Changes
 from rollmesh.v1 import learner_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rollmesh.rpc import Peer, connect
-from rollmesh.service import Mesh
+from rollmesh.rpc.client import Peer, connect
+from rollmesh.runtime.context import Mesh
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.rollouts.client import Rollouts
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh.spans import ROLLOUT_ID, set_attributes
 from rollmesh.telemetry.collector import new_span
+from rollmesh.telemetry.spans import ROLLOUT_ID, set_attributes
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_learner.algorithm.types import Trajectory
 

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator
 import grpc
 
 from rollmesh.config import Config
-from rollmesh.devices import learner_devices
-from rollmesh.run_folder import RunFolder
-from rollmesh.usage import Usage
+from rollmesh.gpus.device_names import learner_devices
+from rollmesh.run.folder import RunFolder
+from rollmesh.run.usage import Usage
 from rollmesh.v1.gateway_pb2 import GetEngineUsageRequest
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_learner.reporting.progress import Progress

@@ -5,11 +5,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rollmesh.calls import last_conversation, read_calls, trainable
 from rollmesh.config import Config
 from rollmesh.config.monitoring import WandbConfig
 from rollmesh.errors import describe
-from rollmesh.messages import message_text
+from rollmesh.records.calls import last_conversation, read_calls, trainable
+from rollmesh.records.text import message_text
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_learner.reporting.files import Line, scalars
 from rollmesh_learner.rollouts.client import Rollouts

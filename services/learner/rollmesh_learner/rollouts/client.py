@@ -11,10 +11,10 @@ from functools import partial
 import grpc
 import numpy as np
 
-from rollmesh.calls import may_train, read_calls, trainable, unrecorded, whole_prompts
 from rollmesh.datasets import Task
 from rollmesh.errors import RollmeshError
-from rollmesh.rpc import persist
+from rollmesh.records.calls import may_train, read_calls, trainable, unrecorded, whole_prompts
+from rollmesh.rpc.client import persist
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub

@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rollmesh.errors import RollmeshError
-from rollmesh.run_folder import flush_to_disk, write_text
+from rollmesh.run.folder import flush_to_disk, write_text
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.run.state import RunState
 

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from rollmesh.changes import Changes
+from rollmesh.runtime.waiting import Changes
 from rollmesh.v1 import learner_pb2 as pb
 
 

@@ -8,8 +8,8 @@ import grpc
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
-from rollmesh.gpus import learners_turn
-from rollmesh.rpc import persist
+from rollmesh.gpus.assignment import learners_turn
+from rollmesh.rpc.client import persist
 from rollmesh.v1.gateway_pb2 import SleepRequest
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 

@@ -12,7 +12,7 @@ import grpc
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
-from rollmesh.rpc import persist
+from rollmesh.rpc.client import persist
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_learner.backends.threaded import ThreadedBackend

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollmesh.config.grader import GraderConfig
-from rollmesh.credentials import environment_without_credentials
 from rollmesh.errors import UsageError
+from rollmesh.rpc.credentials import environment_without_credentials
 from rollmesh_runner.grading.wire import Traits, Verdict, pack, receive
 
 _STANDARD_ERROR = 2

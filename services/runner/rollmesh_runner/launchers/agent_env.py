@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from rollmesh.credentials import AttemptClaims
 from rollmesh.errors import UsageError
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh_sidecar.settings import EVENT_PATH
 
 

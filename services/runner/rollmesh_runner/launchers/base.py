@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from rollmesh.credentials import AttemptClaims
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import scheduler_pb2 as pb
 
 

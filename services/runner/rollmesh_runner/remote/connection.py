@@ -14,12 +14,13 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from rollmesh import contract, logins
-from rollmesh.addresses import host_of, is_loopback
 from rollmesh.config import Config
-from rollmesh.credentials import TOKEN_VARIABLE, Role
 from rollmesh.errors import UsageError
-from rollmesh.rpc import Peer, bearer, connect
+from rollmesh.rpc import logins
+from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc.addresses import host_of, is_loopback
+from rollmesh.rpc.client import Peer, bearer, connect
+from rollmesh.rpc.credentials import TOKEN_VARIABLE, Role
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 

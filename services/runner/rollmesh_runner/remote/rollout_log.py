@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from rollmesh.calls import read_calls
 from rollmesh.client.views import Attempt, RolloutDetail, log_lines
-from rollmesh.credentials import AttemptClaims
+from rollmesh.records.calls import read_calls
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub

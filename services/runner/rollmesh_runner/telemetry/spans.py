@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from rollmesh import spans
-from rollmesh.credentials import AttemptClaims
+from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.telemetry.metrics import STAGE_SECONDS
 

@@ -7,7 +7,7 @@ import grpc
 import sqlalchemy as sa
 
 from rollmesh import limits
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger.tables import attempts, events, groups, rollouts, spans, tasks
 

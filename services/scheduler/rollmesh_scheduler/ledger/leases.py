@@ -8,8 +8,8 @@ import grpc
 import sqlalchemy as sa
 
 from rollmesh import limits
-from rollmesh.credentials import AttemptClaims, Role, Signer
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger import ended_attempts as endings
 from rollmesh_scheduler.ledger import rows

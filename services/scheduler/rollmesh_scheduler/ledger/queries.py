@@ -8,8 +8,8 @@ import orjson
 import sqlalchemy as sa
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh.rpc import RefusalError
-from rollmesh.spans import attributes_of
+from rollmesh.rpc.client import RefusalError
+from rollmesh.telemetry.spans import attributes_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.rows import ROLLOUTS, Row

@@ -6,7 +6,7 @@ from typing import Any
 import grpc
 import sqlalchemy as sa
 
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 from rollmesh_scheduler.ledger.tables import attempts, groups, rollouts
 
 Row = sa.Row[Any]

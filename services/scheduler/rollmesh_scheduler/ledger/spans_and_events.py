@@ -11,9 +11,9 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from sqlalchemy.dialects import postgresql, sqlite
 
 from rollmesh import limits
-from rollmesh import spans as otlp
-from rollmesh.rewards import posted_reward
-from rollmesh.rpc import RefusalError
+from rollmesh.records.events import posted_reward
+from rollmesh.rpc.client import RefusalError
+from rollmesh.telemetry import spans as otlp
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.rows import ATTEMPTS, Phase, Row

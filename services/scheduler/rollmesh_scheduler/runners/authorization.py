@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import grpc
 import sqlalchemy as sa
 
-from rollmesh import spans
-from rollmesh.credentials import Caller, Role
-from rollmesh.database import Database
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.credentials import Caller, Role
+from rollmesh.runtime.database import Database
+from rollmesh.telemetry import spans
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.tables import attempts
 from rollmesh_scheduler.runners.registry import Roster, token_of

@@ -15,11 +15,11 @@ from dataclasses import asdict, dataclass, replace
 import grpc
 import sqlalchemy as sa
 
-from rollmesh import contract
-from rollmesh.credentials import Caller, Role
-from rollmesh.database import Database
-from rollmesh.rpc import RefusalError
-from rollmesh.service import Mesh
+from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc.client import RefusalError
+from rollmesh.rpc.credentials import Caller, Role
+from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.database import Database
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger.tables import runners, tokens
 

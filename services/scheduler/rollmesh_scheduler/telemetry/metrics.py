@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS, BoundedLabel, new_registry, page_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger.ended_attempts import Ending

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import sqlalchemy as sa
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-from rollmesh import spans as otlp
-from rollmesh.database import Database
 from rollmesh.errors import describe
+from rollmesh.runtime.database import Database
+from rollmesh.telemetry import spans as otlp
 from rollmesh.telemetry.collector import new_span, open_collector
 from rollmesh_scheduler.ledger.ended_attempts import Ending
 from rollmesh_scheduler.ledger.rows import Row

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollmesh.models.prefixes import shared_length
 from rollmesh.models.tree_attention.interface import Attention, Indices, Keys, take
 from rollmesh.models.tree_attention.masked import additive_mask, attend
+from rollmesh.tokens import shared_length
 
 # Costs, in units of one query's score against one key.
 _BLOCK_COST = 1500

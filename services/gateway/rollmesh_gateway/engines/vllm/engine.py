@@ -13,7 +13,7 @@ from typing import TypeVar
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import UsageError
-from rollmesh.gpus import vllm_gpus
+from rollmesh.gpus.assignment import vllm_gpus
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.vllm.generate import sample, score
 from rollmesh_gateway.engines.vllm.launch import Launch, first_weights

@@ -14,8 +14,8 @@ import huggingface_hub
 import rollmesh
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
-from rollmesh.credentials import SECRET_VARIABLE
-from rollmesh.processes import describe_exit, running
+from rollmesh.rpc.credentials import SECRET_VARIABLE
+from rollmesh.runtime.processes import describe_exit, running
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
 from rollmesh_gateway.engines.vllm.releases import installed_release
 

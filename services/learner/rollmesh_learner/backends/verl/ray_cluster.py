@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from rollmesh.config import Config
-from rollmesh.credentials import SECRET_VARIABLE
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
-from rollmesh.gpus import verl_gpus
-from rollmesh.processes import describe_exit, tethered
+from rollmesh.gpus.assignment import verl_gpus
+from rollmesh.rpc.credentials import SECRET_VARIABLE
+from rollmesh.runtime.processes import describe_exit, tethered
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
 from rollmesh_learner.backends.verl import ray_head as head
 

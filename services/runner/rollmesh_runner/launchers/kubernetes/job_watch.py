@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmesh import limits
 from rollmesh.config import Config
-from rollmesh.processes import first_of
+from rollmesh.runtime.processes import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers.base import Ending, TimeLimit, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes import pod_status as failures

@@ -10,7 +10,7 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers.base import Ending, Job, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes import pod_status as failures

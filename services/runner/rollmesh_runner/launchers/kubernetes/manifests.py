@@ -13,9 +13,9 @@ import orjson
 import rollmesh.entry
 from rollmesh import limits
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims
 from rollmesh.errors import UsageError, describe
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
+from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.base import Job
 from rollmesh_runner.launchers.kubernetes import sidecars, start_agent

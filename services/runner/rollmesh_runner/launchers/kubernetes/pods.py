@@ -6,8 +6,8 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rollmesh.changes import Changes
 from rollmesh.errors import describe
+from rollmesh.runtime.waiting import Changes
 from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, Api, ApiError
 from rollmesh_runner.launchers.kubernetes.manifests import JOB_LABEL
 

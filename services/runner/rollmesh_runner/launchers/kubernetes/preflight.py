@@ -4,7 +4,7 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.rpc import Peer
+from rollmesh.rpc.client import Peer
 from rollmesh_runner.launchers.base import Job
 from rollmesh_runner.launchers.kubernetes.manifests import Manifests
 

@@ -14,9 +14,9 @@ from typing import Any
 import rollmesh
 from rollmesh import limits
 from rollmesh.config import Config
-from rollmesh.credentials import AttemptClaims, environment_without_credentials
 from rollmesh.errors import UsageError
-from rollmesh.processes import describe_exit, first_of, running
+from rollmesh.rpc.credentials import AttemptClaims, environment_without_credentials
+from rollmesh.runtime.processes import describe_exit, first_of, running
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.base import Ending, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.local.capture import Capture, Pipe

@@ -9,9 +9,9 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from rollmesh.config import Config
-from rollmesh.credentials import environment_without_credentials
-from rollmesh.processes import describe_exit, first_of, reserved_ports, running
-from rollmesh.rpc import Peer, connect, persist
+from rollmesh.rpc.client import Peer, connect, persist
+from rollmesh.rpc.credentials import environment_without_credentials
+from rollmesh.runtime.processes import describe_exit, first_of, reserved_ports, running
 from rollmesh.v1 import sidecar_pb2, sidecar_pb2_grpc
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.base import Ending, Job, TimeLimit

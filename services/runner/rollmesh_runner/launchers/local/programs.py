@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollmesh.config import Config
-from rollmesh.credentials import environment_without_credentials
 from rollmesh.errors import UsageError
-from rollmesh.processes import describe_exit
+from rollmesh.rpc.credentials import environment_without_credentials
+from rollmesh.runtime.processes import describe_exit
 
 # setuptools installs some editable packages through a finder, and not through sys.path.
 _ASK_PYTHON = """

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rollmesh.calls import whole_conversations
+from rollmesh.records.calls import whole_conversations
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
 from rollmesh_gateway.calls.types import Delta, Json, Reply, ToolCall
 from rollmesh_gateway.http.dialects.base import event

@@ -8,7 +8,7 @@ import signal
 import socket
 from typing import Any
 
-from rollmesh import tether
+from rollmesh.runtime import reaper as tether
 from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_runner.launchers.local.sandbox import forwarder
 from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, Namespaces

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import rollmesh
-from rollmesh import logins
 from rollmesh.config import Config
 from rollmesh.datasets import local_paths
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder
+from rollmesh.rpc import logins
+from rollmesh.run.folder import RunFolder
 from rollmesh_runner.launchers.local.programs import Python, files_of_program, find_program, pythons
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /nix/store /sys/devices/system /sys/fs/cgroup"

@@ -19,7 +19,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
 from rollmesh.errors import UsageError, describe, needs_extra
-from rollmesh.rpc import RefusalError
+from rollmesh.rpc.client import RefusalError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from rollmesh.credentials import TOKEN_VARIABLE
-from rollmesh.run_folder import write_text
+from rollmesh.rpc.credentials import TOKEN_VARIABLE
+from rollmesh.run.folder import write_text
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError
 
-from rollmesh.run_folder import RunFolder, write_json
+from rollmesh.run.folder import RunFolder, write_json
 
 _FILE = "usage.json"
 

@@ -4,8 +4,8 @@ import contextlib
 import shutil
 from collections.abc import Iterator, Mapping
 
-from rollmesh.logins import Login
-from rollmesh.run_folder import TARGETS, RunFolder, write_json, write_text
+from rollmesh.rpc.logins import Login
+from rollmesh.run.folder import TARGETS, RunFolder, write_json, write_text
 
 
 @contextlib.contextmanager

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Literal
 
 from rollmesh.config import Config
-from rollmesh.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.errors import UsageError
-from rollmesh.rpc import Peer
-from rollmesh.run_folder import RunFolder
-from rollmesh.server import Listener
+from rollmesh.rpc.client import Peer
+from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
+from rollmesh.rpc.server import Listener
+from rollmesh.run.folder import RunFolder
 
 ServiceName = Literal["scheduler", "gateway", "learner"]
 SERVICES: tuple[ServiceName, ...] = ("scheduler", "gateway", "learner")
@@ -53,7 +53,10 @@ class Mesh:
         return Listener(f"{f'[{host}]' if ':' in host else host}:{self.address(service).rpartition(':')[2]}", pair)
 
     def database_url(self, sqlite_file: str) -> str:
-        from rollmesh.database import postgres_url, sqlite_url  # SQLAlchemy is slow to import
+        from rollmesh.runtime.database import (
+            postgres_url,  # SQLAlchemy is slow to import
+            sqlite_url,  # SQLAlchemy is slow to import
+        )
 
         folder = RunFolder(self.config.run.dir)
         folder.create()

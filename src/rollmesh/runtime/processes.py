@@ -13,8 +13,8 @@ from typing import Any, NoReturn, TypeVar
 
 import uvloop
 
-from rollmesh import tether
 from rollmesh.errors import RollmeshError, describe
+from rollmesh.runtime import reaper as tether
 
 T = TypeVar("T")
 ERROR_MARK = "error: "

@@ -1,8 +1,8 @@
 """What the engine and the back end run on, under names that two machines or containers agree on."""
 
-from rollmesh.cards import card_named, read_cards
 from rollmesh.config import Config
-from rollmesh.gpus import verl_gpus, visible_gpus, vllm_gpus
+from rollmesh.gpus.assignment import verl_gpus, visible_gpus, vllm_gpus
+from rollmesh.gpus.nvidia_smi import card_named, read_cards
 
 CPU = "cpu"
 

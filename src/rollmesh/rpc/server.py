@@ -15,9 +15,9 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
-from rollmesh.credentials import Caller, Role, Verifier
 from rollmesh.errors import RollmeshError, describe
-from rollmesh.rpc import MESSAGE_OPTIONS, RefusalError, bearer_token
+from rollmesh.rpc.client import MESSAGE_OPTIONS, RefusalError, bearer_token
+from rollmesh.rpc.credentials import Caller, Role, Verifier
 
 log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]

@@ -10,7 +10,7 @@ from itertools import chain, count, islice, takewhile
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder
+from rollmesh.run.folder import RunFolder
 
 _TURN = "gpus"
 

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import orjson
 
-from rollmesh.rpc import bearer, persist
+from rollmesh.rpc.client import bearer, persist
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh.v1.scheduler_pb2 import CallSpan

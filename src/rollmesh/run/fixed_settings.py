@@ -8,7 +8,7 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import UsageError
-from rollmesh.run_folder import RunFolder, write_json
+from rollmesh.run.folder import RunFolder, write_json
 
 _FILE = "fixed.json"
 _FIXED = (

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from rollmesh.config import Config
 from rollmesh.config.run import HOST_AND_PORT
 from rollmesh.errors import UsageError
-from rollmesh.processes import reserved_ports
-from rollmesh.run_folder import RunFolder, write_json
-from rollmesh.service import SERVICES
+from rollmesh.run.folder import RunFolder, write_json
+from rollmesh.runtime.context import SERVICES
+from rollmesh.runtime.processes import reserved_ports
 
 _PORTS = "ports.json"
 _EVERYWHERE = ("0.0.0.0", "::")

@@ -1,0 +1,1 @@
+"""Which GPUs a machine has, and which part of a run gets each."""

@@ -1,0 +1,1 @@
+"""How to read what a rollout recorded: its calls, events and messages."""
