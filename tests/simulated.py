@@ -11,7 +11,7 @@ import aiohttp
 from rollmesh.config import load_config
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Role, Signer
-from rollmesh.runtime.context import SERVICES, Mesh
+from rollmesh.runtime.context import SERVICES, ServiceContext
 from rollmesh.runtime.processes import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
@@ -19,9 +19,9 @@ from rollmesh_gateway.app import open_gateway
 from rollmesh_learner import main as learner
 from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend
-from rollmesh_runner.attempt import Attempts
+from rollmesh_runner.attempt import AttemptRunner
 from rollmesh_runner.grading.graders import Graders
-from rollmesh_runner.launchers.base import Ending, agent_failure
+from rollmesh_runner.launchers.base import AgentResult, agent_failure
 from rollmesh_runner.leasing import Leasing
 from rollmesh_scheduler import main as scheduler
 from rollmesh_sidecar.envoy import running_envoy
@@ -65,9 +65,9 @@ class SimulatedLauncher:
 
     async def run(self, job, time_limit):
         async def play():
-            return Ending(output_json=json.dumps(await self._agent(Agent(self._http, job))))
+            return AgentResult(output_json=json.dumps(await self._agent(Agent(self._http, job))))
 
-        return await first_of(play(), time_limit()) or Ending(agent_failure("timeout", "time is up"))
+        return await first_of(play(), time_limit()) or AgentResult(agent_failure("timeout", "time is up"))
 
 
 class CountingBackend(DummyBackend):
@@ -85,7 +85,7 @@ class CountingBackend(DummyBackend):
 
 def mesh_of(project, *overrides):
     addresses = [f"mesh.{name}=127.0.0.1:{port}" for name, port in zip(SERVICES, free_ports(3), strict=True)]
-    return Mesh(load_config(project.folder, [*addresses, *overrides]), Signer(SECRET))
+    return ServiceContext(load_config(project.folder, [*addresses, *overrides]), Signer(SECRET))
 
 
 async def run_runner(mesh, agent):
@@ -103,7 +103,7 @@ async def run_runner(mesh, agent):
         ):
             stub = SchedulerServiceStub(to_scheduler)
             launcher = SimulatedLauncher(http, agent)
-            attempts = Attempts(mesh.config, stub, GatewayServiceStub(to_gateway), launcher, graders)
+            attempts = AttemptRunner(mesh.config, stub, GatewayServiceStub(to_gateway), launcher, graders)
             await Leasing("simulated", mesh.config.runner.concurrency, stub, attempts.run).run()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.mock.agent import WORDS
 from rollmesh.config import Config, load_config
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.processes import run_service
 from rollmesh_gateway.app import open_gateway
 from rollmesh_gateway.engines.base import Chunk, Sampling
@@ -26,11 +26,11 @@ class InstantEngine(DummyEngine):
         yield Chunk(ids, [-1.5] * len(ids), "length")
 
 
-async def serve(mesh: Mesh) -> None:
+async def serve(mesh: ServiceContext) -> None:
     tokenizer = HuggingFaceTokenizer.load(mesh.config.model)
     async with open_gateway(mesh, InstantEngine(mesh.config, tokenizer.encode(f" {WORDS}")), tokenizer) as gateway:
         raise await gateway.failure
 
 
 if __name__ == "__main__":
-    run_service(serve(Mesh.from_environment(load_config(Path(sys.argv[1]), sys.argv[2:]))))
+    run_service(serve(ServiceContext.from_environment(load_config(Path(sys.argv[1]), sys.argv[2:]))))

@@ -17,13 +17,13 @@ from rollmesh.runtime.processes import running
 from rollmesh.v1 import gateway_pb2, scheduler_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.client import RolloutClient
 from tests.project import Project
 from tests.simulated import SECRET, mesh_of
 
 
 class Rollmesh(System):
-    def __init__(self, pids: Sequence[int], rollouts: Rollouts, folder: Path) -> None:
+    def __init__(self, pids: Sequence[int], rollouts: RolloutClient, folder: Path) -> None:
         super().__init__(pids)
         self._rollouts = rollouts
         self._folder = folder
@@ -71,4 +71,4 @@ async def rollmesh(sandbox: str) -> AsyncIterator[Rollmesh]:
         scheduler = await stack.enter_async_context(connect(mesh.peer("scheduler"), mesh.admin_token))
         gateway = GatewayServiceStub(await stack.enter_async_context(connect(mesh.peer("gateway"), mesh.admin_token)))
         await persist(lambda: gateway.UpdateWeights(gateway_pb2.UpdateWeightsRequest(policy={"id": "first"})))
-        yield Rollmesh(pids, Rollouts("benchmark", SchedulerServiceStub(scheduler), gateway), project.run)
+        yield Rollmesh(pids, RolloutClient("benchmark", SchedulerServiceStub(scheduler), gateway), project.run)

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh import limits
+from rollmesh.json_types import Json
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.server import descriptor_set
 from rollmesh.telemetry import spans
 from rollmesh.v1 import gateway_pb2, sidecar_pb2
 from rollmesh_sidecar.settings import Egress, SidecarSettings
-
-Json = dict[str, Any]
 
 _MOST_REQUESTS = 65_536
 # An attempt is sealed only when its last span has arrived, so this delay is paid once by every rollout.

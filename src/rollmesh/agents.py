@@ -12,8 +12,8 @@ from pydantic import ConfigDict, TypeAdapter, validate_call
 from pydantic_core import to_jsonable_python
 
 from rollmesh.errors import describe
+from rollmesh.json_types import Json
 
-Json = dict[str, Any]
 _PROMPT_FIELDS = ("messages", "prompt", "question", "problem")
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rollmesh.config import Config
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
-from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.base import AgentSpec
 from rollmesh_runner.launchers.kubernetes.confinement import security_context
 from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
 from tests.cluster.cluster import HERE, Namespace, agent_image, pod_settings
@@ -44,7 +44,7 @@ class Site:
 def new_job(task=None, env=None):
     claims = AttemptClaims(secrets.token_hex(16), secrets.token_hex(8), f"{secrets.token_hex(4)}-0", 1, True, 0)
     agent, sidecar = (Signer("none").issue(role, claims.encode()) for role in (Role.AGENT, Role.SIDECAR))
-    return Job(agent, sidecar, task or {}, env or {})
+    return AgentSpec(agent, sidecar, task or {}, env or {})
 
 
 def start_peer(namespace):

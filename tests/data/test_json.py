@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmesh import limits
-from rollmesh.datasets import json_reader as json_rows
-from rollmesh.datasets import open_splits
+from rollmesh.datasets import json_reader, open_splits
 from rollmesh.errors import UsageError
 from tests.data.sources import config_of, read_saved, write
 
@@ -50,7 +49,7 @@ def test_rows_arrive_exactly_as_written_however_the_file_was_saved(tmp_path, for
 
 @given(st.lists(st.dictionaries(st.text(max_size=4), VALUES, max_size=3), min_size=1, max_size=4), st.integers(1, 40))
 def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, rows, chunk):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    monkeypatch.setattr(json_reader, "_CHUNK", chunk)
     assert repr(read_saved(tmp_path, "tasks.json", json.dumps(rows, indent=chunk % 2 or None))) == repr(rows)
 
 
@@ -82,7 +81,7 @@ def test_an_array_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, 
 )
 @pytest.mark.parametrize("chunk", [7, 1 << 20])
 def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, monkeypatch, chunk, content, message):
-    monkeypatch.setattr(json_rows, "_CHUNK", chunk)
+    monkeypatch.setattr(json_reader, "_CHUNK", chunk)
     with pytest.raises(UsageError, match=rf"tasks\.jsonl.*{message}"):
         read_saved(tmp_path, "tasks.jsonl", content)
 

@@ -11,7 +11,7 @@ from google.api.httpbody_pb2 import HttpBody
 from rollmesh.config import Config
 from rollmesh.rpc.client import bearer, connect
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_gateway.app import open_gateway
@@ -36,7 +36,7 @@ def make_mesh(folder, model=None, **sections):
         "run": {"dir": str(folder)},
         "mesh": {"gateway": "127.0.0.1:0"},
     }
-    return Mesh(Config.model_validate(settings | sections, context={"folder": folder}), SIGNER)
+    return ServiceContext(Config.model_validate(settings | sections, context={"folder": folder}), SIGNER)
 
 
 def new_attempt(training=True, seed=0):

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmesh.config.model import ModelConfig
-from rollmesh_gateway.calls.attempts import Attempt
+from rollmesh_gateway.calls.attempts import OpenAttempt
 from rollmesh_gateway.calls.types import Exchange, Reply
 from rollmesh_gateway.engines.base import Chunk
 from rollmesh_gateway.http.dialects.chat import ChatCompletions
-from rollmesh_gateway.policy.reply_builder import Transcriber
+from rollmesh_gateway.policy.reply_builder import ReplyBuilder
 from rollmesh_gateway.text.chat_format import ChatFormat
 from rollmesh_gateway.text.grammar import schema_for
 from rollmesh_gateway.text.prompt_encoder import PieceCache
@@ -33,11 +33,11 @@ def chat_format(family, **model):
 def read(chat, reply, **body):
     """The choice that a reply, given as text or as ids, becomes."""
     request = ChatCompletions({"messages": HELLO} | body).request
-    exchange = Exchange(request, Reply.empty("", 1), Attempt(""), 1.0, [0])
-    transcriber = Transcriber(exchange, exchange.reply.choices[0], chat, chat.prompt(request, PieceCache(), 10_000))
+    exchange = Exchange(request, Reply.empty("", 1), OpenAttempt(""), 1.0, [0])
+    builder = ReplyBuilder(exchange, exchange.reply.choices[0], chat, chat.prompt(request, PieceCache(), 10_000))
     for token in chat.tokenizer.encode(reply) if isinstance(reply, str) else reply:
-        transcriber.add(Chunk([token], [-1.0]))
-    transcriber.add(Chunk([min(chat.stop_ids)], [-1.0], "stop"))
+        builder.add(Chunk([token], [-1.0]))
+    builder.add(Chunk([min(chat.stop_ids)], [-1.0], "stop"))
     return exchange.reply.choices[0]
 
 

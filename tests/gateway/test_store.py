@@ -16,7 +16,7 @@ from rollmesh.records.calls import whole_conversations, whole_prompts
 from rollmesh.runtime.database import sqlite_url
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh_gateway.differences import Context, Differences
-from rollmesh_gateway.store import token_store as store
+from rollmesh_gateway.store import token_store
 from tests.gateway.harness import HELLO, TOOL, ScriptedEngine, new_attempt, running_gateway
 from tests.gateway.vocabularies import WORDS, byte_level
 
@@ -109,7 +109,7 @@ async def test_reply_whose_record_cannot_be_stored_never_ends_well(tmp_path):
 
 def test_migrations_make_the_tables_that_the_code_uses(tmp_path):
     url = sqlite_url(tmp_path / "tokens.db")
-    store.TokenStore(url).close()
+    token_store.TokenStore(url).close()
     with sa.create_engine(url, poolclass=sa.NullPool).connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": "token_store_version"})
-        assert compare_metadata(context, store.metadata) == []
+        assert compare_metadata(context, token_store.metadata) == []

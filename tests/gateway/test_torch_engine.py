@@ -14,8 +14,8 @@ from rollmesh.models.tree_attention.support import enable_tree_attention
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Sampling
 from rollmesh_gateway.engines.torch import TorchEngine, linear
 from rollmesh_gateway.engines.torch.batcher import Batcher
-from rollmesh_gateway.engines.torch.generation import Reply
-from rollmesh_gateway.engines.torch.sampler import Distribution
+from rollmesh_gateway.engines.torch.generation import Generation
+from rollmesh_gateway.engines.torch.sampler import Sampler
 from rollmesh_gateway.engines.torch.tree_decoder import TreeDecoder
 from rollmesh_learner.weights.publisher import PROBE
 from tests.conftest import SMALL_MODEL
@@ -189,7 +189,10 @@ def test_no_order_of_arrivals_departures_and_evictions_changes_a_logprob(tree_an
         if one_leaves and (running := [reply for reply in logprobs if not reply.ended]):
             running[0].ended = True
             left.add(running[0])
-        new = {Reply(ids, Sampling(count, 1.0, seed=seed), len(ids) + count, None): count for ids, count, seed in calls}
+        new = {
+            Generation(ids, Sampling(count, 1.0, seed=seed), len(ids) + count, None): count
+            for ids, count, seed in calls
+        }
         lengths |= new
         logprobs |= {reply: [] for reply in new}
         step(list(new))
@@ -223,8 +226,8 @@ def test_tokens_are_drawn_as_often_as_their_probability():
     chances = {0: 0.1, 255: 0.4, 256: 0.2, 699: 0.3}
     logits = torch.full([700], -torch.inf)
     logits[list(chances)] = torch.tensor(list(chances.values())).log() * 2
-    reply = Reply([], Sampling(4000, temperature=2.0, seed=0), 4000, None)
-    counts = Counter(reply.extend(Distribution(logits, 2.0)).ids[0] for _ in range(4000))
+    reply = Generation([], Sampling(4000, temperature=2.0, seed=0), 4000, None)
+    counts = Counter(reply.extend(Sampler(logits, 2.0)).ids[0] for _ in range(4000))
     assert {token: count / 4000 for token, count in counts.items()} == pytest.approx(chances, abs=0.025)
 
 

@@ -46,15 +46,14 @@ def model_folder(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def shared_workers(model_folder):
     with closing(VerlBackend(two_workers(model_folder))) as first, pytest.MonkeyPatch.context() as patch:
-        from rollmesh_learner.backends.verl import settings, worker
-        from rollmesh_learner.backends.verl import worker_group as workers
+        from rollmesh_learner.backends.verl import settings, worker, worker_group
 
         def made_anew(config, dtype, cuda, variables):
             fresh = settings.worker_config(config, dtype, cuda)
             first._workers.call("__ray_call__", lambda actor: worker.TreeWorker.__init__(actor, fresh))
             return first._workers
 
-        patch.setattr(workers, "Workers", made_anew)
+        patch.setattr(worker_group, "Workers", made_anew)
         patch.setattr(backend, "connected", nullcontext)
         yield
 

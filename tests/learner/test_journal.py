@@ -5,14 +5,14 @@ import sys
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from rollmesh.run.folder import RunFolder
-from rollmesh_learner.reporting.files import Journal
+from rollmesh_learner.reporting.files import RunFiles
 
 
 def test_tensorboard_drops_the_steps_that_a_resumed_run_takes_again(tmp_path):
     for resumed_after, rewards in ((0, [0.25, 0.5, 0.75]), (1, [1.0])):
-        with contextlib.closing(Journal(RunFolder(tmp_path), resumed_after)) as journal:
+        with contextlib.closing(RunFiles(RunFolder(tmp_path), resumed_after)) as files:
             for step, reward in enumerate(rewards, resumed_after + 1):
-                journal.step({"step": step, "reward": reward, "seconds": {"training": 2}})
+                files.step({"step": step, "reward": reward, "seconds": {"training": 2}})
 
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     assert [(point.step, point.value) for point in board.Scalars("train/reward")] == [(1, 0.25), (2, 1.0)]
@@ -22,10 +22,10 @@ def test_tensorboard_drops_the_steps_that_a_resumed_run_takes_again(tmp_path):
 def test_writing_curves_does_not_load_torch(tmp_path):
     code = """
 import pathlib, sys
-from rollmesh.run_folder import RunFolder
-from rollmesh_learner.journal import Journal
+from rollmesh.run.folder import RunFolder
+from rollmesh_learner.reporting.files import RunFiles
 
-Journal(RunFolder(pathlib.Path.cwd()), 0).close()
+RunFiles(RunFolder(pathlib.Path.cwd()), 0).close()
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from rollmesh.config import load_config
-from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc import remote_terms
 from rollmesh.rpc.client import bearer, connect
 from rollmesh.rpc.credentials import Role, Signer
 from rollmesh.telemetry import spans
@@ -28,7 +28,7 @@ class Runner:
         return await self.mesh.call(self.token, method, **(self.identity if named else {}) | fields)
 
     async def register(self, **changes):
-        fields = {"protocol": contract.PROTOCOL, "terms": contract.terms(self.mesh.mesh.config)}
+        fields = {"protocol": remote_terms.PROTOCOL, "terms": remote_terms.terms(self.mesh.mesh.config)}
         await self.call("RegisterRunner", **fields | changes)
         return self
 
@@ -126,15 +126,15 @@ async def test_leaving_costs_a_rollout_no_attempt_and_a_namesake_shuts_the_earli
 async def test_another_protocol_or_agent_is_refused_with_the_reason(tmp_path):
     (tmp_path / "a.py").write_text("def run(): return 1")
     async with scheduler(tmp_path) as mesh:
-        runner, terms = await joined(mesh, "a"), contract.terms(mesh.mesh.config)
-        with refused("FAILED_PRECONDITION", f"speaks protocol 99, and the trainer {contract.PROTOCOL}"):
+        runner, terms = await joined(mesh, "a"), remote_terms.terms(mesh.mesh.config)
+        with refused("FAILED_PRECONDITION", f"speaks protocol 99, and the trainer {remote_terms.PROTOCOL}"):
             await runner.register(protocol=99)
         with refused("FAILED_PRECONDITION", 'agent.entry is "b:run" here, and "a:run" there'):
             await runner.register(terms=terms | {"agent.entry": '"b:run"'})
         (tmp_path / "a.py").write_text("def run(): return 2")
         with refused("FAILED_PRECONDITION", "the code differs in a.py"):
             await runner.register(terms=terms)
-        assert contract.differences(contract.terms(mesh.mesh.config), terms, same_code=False) == []
+        assert remote_terms.differences(remote_terms.terms(mesh.mesh.config), terms, same_code=False) == []
 
 
 @pytest.mark.parametrize("method", ["ListCalls", "GetHeldTime"])

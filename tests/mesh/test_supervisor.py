@@ -166,16 +166,16 @@ import asyncio, os, pathlib, sys
 
 died = pathlib.Path(__file__).with_name("died")
 if "gateway" in sys.orig_argv and not died.exists():
-    from rollmesh_gateway.responder import Responder
+    from rollmesh_gateway.http.response_writer import ResponseWriter
 
-    async def finish(self, last, status=200, send=Responder.finish):
+    async def finish(self, last, status=200, send=ResponseWriter.finish):
         await send(self, last, status)
         while not died.with_name("read").exists():
             await asyncio.sleep(0.01)
         died.touch()
         os.kill(os.getpid(), 9)
 
-    Responder.finish = finish
+    ResponseWriter.finish = finish
 """
 READS_TO_THE_END = """
 import json, os, pathlib, urllib.request

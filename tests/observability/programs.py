@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rollmesh.runtime.processes import tethered
+from rollmesh.runtime.processes import under_reaper
 from tests.ports import free_ports
 from tests.project import wait_until
 
@@ -41,7 +41,7 @@ def _answers(url):
 @contextlib.contextmanager
 def _server(command, ready_url, log):
     with log.open("w") as output:
-        process = subprocess.Popen(tethered(command), stdin=subprocess.PIPE, stdout=output, stderr=output)
+        process = subprocess.Popen(under_reaper(command), stdin=subprocess.PIPE, stdout=output, stderr=output)
     with process:
         wait_until(lambda: process.poll() is not None or _answers(ready_url), f"{command[0]} to start")
         assert process.poll() is None, log.read_text()

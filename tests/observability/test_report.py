@@ -9,7 +9,7 @@ import pytest
 from rollmesh.client import Rollout
 from rollmesh.run.folder import RunFolder
 from rollmesh_cli.local_run import training
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.report.curves import Curves
 from rollmesh_cli.report.tally import Tally
 from tests.observability.programs import chromium
@@ -71,7 +71,7 @@ def test_curves_alone_are_a_valid_svg(finished, tmp_path):
 
 def test_report_that_cannot_be_written_is_only_a_warning(tmp_path):
     printed = io.StringIO()
-    assert training._report(RunFolder(tmp_path), Display(printed)) == []
+    assert training._report(RunFolder(tmp_path), LiveProgress(printed)) == []
     assert "No report was written" in printed.getvalue()
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from rollmesh.v1.scheduler_pb2 import FAULT_AGENT, FAULT_INFRASTRUCTURE
-from rollmesh_runner.launchers.kubernetes import pod_status as failures
+from rollmesh_runner.launchers.kubernetes import pod_status
 from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
 
 WORKLOAD = Workload({}, [], "agent", Output.PRINTED)
@@ -25,7 +25,7 @@ def pod(code=137, why="Error", restarts=0, metadata=None, **status):
         (pod(), FAULT_AGENT, "exit_status"),
         (pod(0, "OOMKilled", phase="Succeeded"), FAULT_AGENT, "out_of_memory"),
         (pod(reason="Evicted", message=OWN_LIMIT), FAULT_AGENT, "out_of_disk"),
-        (pod(metadata={"annotations": {failures.TIMED_OUT_ANNOTATION: "5"}}), FAULT_AGENT, "timeout"),
+        (pod(metadata={"annotations": {pod_status.TIMED_OUT_ANNOTATION: "5"}}), FAULT_AGENT, "timeout"),
         (pod(reason="Evicted", message=PRESSURE), FAULT_INFRASTRUCTURE, "evicted"),
         (pod(conditions=PREEMPTED), FAULT_INFRASTRUCTURE, "evicted"),
         (pod(reason="OutOfmemory"), FAULT_INFRASTRUCTURE, "no_room"),
@@ -37,20 +37,20 @@ def pod(code=137, why="Error", restarts=0, metadata=None, **status):
     ],
 )
 def test_fault_and_cause(ended, fault, cause):
-    ending = failures.ending(ended, WORKLOAD, b"", "its log")
+    ending = pod_status.ending(ended, WORKLOAD, b"", "its log")
     assert (ending.failure.fault, ending.failure.cause, ending.log) == (fault, cause, "its log")
 
 
 def test_agent_is_not_blamed_while_spans_that_might_clear_it_are_missing():
-    assert failures.ending(pod(1), WORKLOAD, None, "").failure.fault == FAULT_INFRASTRUCTURE
+    assert pod_status.ending(pod(1), WORKLOAD, None, "").failure.fault == FAULT_INFRASTRUCTURE
 
 
 def test_failed_firewall_says_how_to_do_without():
     firewall = {"name": "rollmesh-firewall", "state": {"terminated": {"exitCode": 1, "message": "not supported"}}}
-    error = failures.failed_start(pod(initContainerStatuses=[firewall])).error
+    error = pod_status.failed_start(pod(initContainerStatuses=[firewall])).error
     assert "not supported" in error
     assert "firewall=false" in error
 
 
 def test_quota_that_wants_a_cpu_limit_says_how_to_give_one():
-    assert "LimitRange" in failures.refusal("failed quota: team: must specify limits.cpu for: rollmesh-envoy").error
+    assert "LimitRange" in pod_status.refusal("failed quota: team: must specify limits.cpu for: rollmesh-envoy").error

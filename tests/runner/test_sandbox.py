@@ -20,11 +20,11 @@ from rollmesh.config import load_config
 from rollmesh.errors import UsageError
 from rollmesh.run.folder import RunFolder
 from rollmesh_runner.launchers.agent_env import mesh_variables
-from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_spawner
-from rollmesh_runner.launchers.local.sandbox import bubblewrap as sandbox
+from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_fork_server
+from rollmesh_runner.launchers.local.sandbox import bubblewrap
 from tests.project import Project, wait_until
 
-needs_sandbox = pytest.mark.skipif(bool(sandbox._obstacle()), reason=f"no sandbox: {sandbox._obstacle()}")
+needs_sandbox = pytest.mark.skipif(bool(bubblewrap._obstacle()), reason=f"no sandbox: {bubblewrap._obstacle()}")
 
 # Each task is a Python expression, and its output is the value, or the name of the error.
 EVALUATOR = """
@@ -51,11 +51,11 @@ def forever():
 
 @contextlib.asynccontextmanager
 async def agents(project, *overrides, port=None):
-    async with start_spawner(load_config(project.folder, ["runner.sandbox=required", *overrides]), port) as spawner:
+    async with start_fork_server(load_config(project.folder, ["runner.sandbox=required", *overrides]), port) as forks:
 
         async def run(code="", time_limit=forever):
             env = mesh_variables(f"http://127.0.0.1:{port or 1}", "key", NO_ATTEMPT, "")
-            ending = await spawner.run({"code": code}, env, time_limit)
+            ending = await forks.run({"code": code}, env, time_limit)
             return json.loads(ending.output_json) if ending.output_json else ending
 
         yield run
@@ -119,13 +119,13 @@ async def test_attempts_that_run_at_once_share_no_files_processes_or_network(tmp
     occupy = f"""(
         [write(place + '/mine') for place in {places}], server := socket.create_server(('127.0.0.1', 8000)),
         write({str(shared / "ready")!r}), time.sleep(600))"""
-    async with agents(Project(tmp_path / "project", EVALUATOR), f"sandbox.writable=[{shared}]") as run:
+    async with agents(Project(tmp_path / "project", EVALUATOR), f"bubblewrap.writable=[{shared}]") as run:
         first = asyncio.create_task(run(occupy))
         await asyncio.to_thread(wait_until, (shared / "ready").exists)
         assert await run(f"[os.path.exists(place + '/mine') for place in {places}]") == [False] * 4
         assert await run("socket.create_connection(('127.0.0.1', 8000))") == "Connection refused"
         assert await run("sorted(filter(str.isdigit, os.listdir('/proc')))") == ["1", "2"]
-        # Neither its keeper, which would make its own failure look like the mesh's, nor its neighbour.
+        # Neither its reaper, which would make its own failure look like the mesh's, nor its neighbour.
         assert await run("[os.kill(1, number) for number in (2, 9, 15)]") == [None] * 3
         assert await run("os.listdir('/proc/1/root')") == DENIED
         assert not first.done()
@@ -135,7 +135,7 @@ async def test_attempts_that_run_at_once_share_no_files_processes_or_network(tmp
 
 @needs_sandbox
 async def test_agent_has_no_privileges_and_a_bounded_work_folder(tmp_path):
-    async with agents(Project(tmp_path, EVALUATOR), "sandbox.work_megabytes=1") as run:
+    async with agents(Project(tmp_path, EVALUATOR), "bubblewrap.work_megabytes=1") as run:
         status = dict(line.split(":\t") for line in (await run("read('/proc/self/status')")).splitlines())
         assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapBnd", "CapAmb")} == {0}
         assert status["NoNewPrivs"] == "1"
@@ -159,7 +159,7 @@ async def test_forwarder_carries_large_and_many_requests_and_the_network_can_be_
         ask = f"[(one.sendall(bytes(300_000)), one.shutdown(1), int(one.recv(20)))[2] for one in {connections}]"
         async with agents(project, port=port) as run:
             assert await run(ask) == [300_000] * 100
-        async with agents(project, "sandbox.network=true") as run:
+        async with agents(project, "bubblewrap.network=true") as run:
             assert await run(ask) == [300_000] * 100
 
 
@@ -237,7 +237,7 @@ async def test_warm_sdk_uses_the_attempts_key_and_still_checks_certificates(tmp_
     project, trusted = Project(tmp_path, textwrap.dedent(agent)), trustme.CA()
     trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    async with agents(project, "sandbox.network=true") as run:
+    async with agents(project, "bubblewrap.network=true") as run:
         for authority, expected in ((trusted, "key"), (trustme.CA(), "[SSL: CERTIFICATE_VERIFY_FAILED]")):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -249,7 +249,7 @@ async def test_warm_sdk_uses_the_attempts_key_and_still_checks_certificates(tmp_
 @needs_sandbox
 def test_path_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"sandbox\.hidden: .*answres: no such file"):
-        sandbox.plan_sandbox(load_config(Project(tmp_path).folder, ["sandbox.hidden=[answres]"]), [])
+        bubblewrap.plan_sandbox(load_config(Project(tmp_path).folder, ["bubblewrap.hidden=[answres]"]), [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
@@ -262,11 +262,11 @@ async def test_with_no_sandbox_auto_says_why_and_runs_and_required_refuses(tmp_p
     if bwrap:
         write(tmp_path / "bin" / "bwrap", bwrap).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
-    monkeypatch.setattr(sandbox, "_obstacle", sandbox._obstacle.__wrapped__)
-    said = sandbox.describe_sandbox(load_config(tmp_path))
+    monkeypatch.setattr(bubblewrap, "_obstacle", bubblewrap._obstacle.__wrapped__)
+    said = bubblewrap.describe_sandbox(load_config(tmp_path))
     assert said.startswith("none (")
     assert reason in said
     async with agents(project, "runner.sandbox=auto") as run:
         assert "secret-train-0" in await run("read('train.jsonl')")
     with pytest.raises(UsageError, match=f"runner.sandbox: a sandbox is required, but .*{reason}"):
-        sandbox.describe_sandbox(load_config(tmp_path, ["runner.sandbox=required"]))
+        bubblewrap.describe_sandbox(load_config(tmp_path, ["runner.sandbox=required"]))

@@ -15,7 +15,7 @@ from rollmesh.config import Config
 from rollmesh.rpc.client import bearer, connect
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
 from rollmesh.rpc.server import Service, serve
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.telemetry import spans
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
@@ -133,7 +133,7 @@ async def scheduler(folder, grader=None, **mesh):
         settings = {"model": {"name": "m"}, "agent": {"entry": "a:run"}, "data": {}, "grader": grader, "mesh": mesh}
         config = Config.model_validate(settings, context={"folder": folder})
         async with connect(mesh["scheduler"]) as channel:
-            harness = Harness(Mesh(config, SIGNER), channel, gateway)
+            harness = Harness(ServiceContext(config, SIGNER), channel, gateway)
             await harness.start()
             try:
                 yield harness

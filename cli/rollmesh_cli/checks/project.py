@@ -24,7 +24,7 @@ from rollmesh.errors import RollmeshError
 from rollmesh.run.folder import RunFolder
 from rollmesh_cli.export.files import write_lines
 from rollmesh_cli.local_run.training import run_mesh
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import number
 from rollmesh_runner.preflight import check_agent, check_graders
 
@@ -101,7 +101,7 @@ def _try_rollout(config: Config, task: Task) -> Attempt:
             "metrics": MetricsConfig(enabled=False),
             "wandb": None,
         }
-        run_mesh(config.model_copy(update=changes), folder, {}, Display(io.StringIO()), training=False)
+        run_mesh(config.model_copy(update=changes), folder, {}, LiveProgress(io.StringIO()), training=False)
         with Client(folder.path) as client:
             attempts = [attempt for rollout in client.rollouts() for attempt in client.rollout(rollout.id).history]
     if not attempts or attempts[-1].end_time is None:

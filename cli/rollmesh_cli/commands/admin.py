@@ -40,14 +40,14 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Tell where a run stands."""
-    from rollmesh_cli.output import tables as pages
+    from rollmesh_cli.output import tables
 
     with _client(run) as client:
-        for now in pages.statuses(client) if watch else [client.status()]:
+        for now in tables.statuses(client) if watch else [client.status()]:
             if as_json:
                 print_json(now, one_line=watch)
             else:
-                say(pages.status(now) + "\n" * watch)
+                say(tables.status(now) + "\n" * watch)
 
 
 @rollouts.command("list")
@@ -63,7 +63,7 @@ def list_rollouts(
     as_json: AsJson = False,
 ) -> None:
     """List a run's rollouts, oldest first."""
-    from rollmesh_cli.output import tables as pages
+    from rollmesh_cli.output import tables
 
     with _client(run) as client:
         matching = client.rollouts(
@@ -73,7 +73,7 @@ def list_rollouts(
     if as_json:
         print_json(found)
     else:
-        say(pages.rollouts(found))
+        say(tables.rollouts(found))
 
 
 @rollouts.command()
@@ -84,14 +84,14 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a rollout's task, conversation, reward, log and trace ID."""
-    from rollmesh_cli.output import tables as pages
+    from rollmesh_cli.output import tables
 
     with _client(run) as client:
         rollout = client.rollout(rollout_id)
     if as_json:
         print_json(rollout)
     else:
-        say(pages.rollout(rollout, pages.token_speller(run) if tokens else None))
+        say(tables.rollout(rollout, tables.token_speller(run) if tokens else None))
 
 
 @rollouts.command()

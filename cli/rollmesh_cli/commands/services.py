@@ -8,17 +8,17 @@ import typer
 from rollmesh_cli.commands.arguments import Overrides, Project
 
 if TYPE_CHECKING:
-    from rollmesh.runtime.context import Mesh
+    from rollmesh.runtime.context import ServiceContext
 
 app = typer.Typer()
 _PANEL = "One service, as a container runs it"
 
 
-def _mesh(project: Path, overrides: list[str] | None) -> "Mesh":
+def _mesh(project: Path, overrides: list[str] | None) -> "ServiceContext":
     from rollmesh.config import load_config
-    from rollmesh.runtime.context import Mesh
+    from rollmesh.runtime.context import ServiceContext
 
-    return Mesh.from_environment(load_config(project, overrides or []))
+    return ServiceContext.from_environment(load_config(project, overrides or []))
 
 
 @app.command(rich_help_panel=_PANEL)

@@ -8,9 +8,8 @@ from statistics import fmean
 from typing import Any
 
 from rollmesh.client import Attempt, Call, Client, Rollout
+from rollmesh.json_types import Json
 from rollmesh_learner.algorithm.advantage import differ
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

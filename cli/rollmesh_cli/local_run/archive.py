@@ -13,7 +13,7 @@ from rollmesh.config import load_config
 from rollmesh.errors import UsageError
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Signer
-from rollmesh.runtime.context import SERVICES, Mesh
+from rollmesh.runtime.context import SERVICES, ServiceContext
 from rollmesh.runtime.database import check_server
 from rollmesh.runtime.processes import first_of, reserved_ports, run_service
 from rollmesh_gateway import main as gateway
@@ -35,7 +35,7 @@ async def serve(folder: Path) -> None:
             "mesh.tls=null",
             f"run.dir={json.dumps(str(databases), ensure_ascii=False)}",
         ]
-        mesh = Mesh(load_config(folder / "config.yaml", here), Signer(secrets.token_hex(32)))
+        mesh = ServiceContext(load_config(folder / "config.yaml", here), Signer(secrets.token_hex(32)))
         if mesh.config.mesh.database:
             _check_database(folder, mesh.config.mesh.database)
         await first_of(scheduler.run_archive(mesh), gateway.run_archive(mesh), _announce(mesh))
@@ -49,7 +49,7 @@ def _check_database(folder: Path, url: str) -> None:
         raise UsageError(f"{folder}: this run's rollouts are in PostgreSQL, at {url}. {error}") from None
 
 
-async def _announce(mesh: Mesh) -> None:
+async def _announce(mesh: ServiceContext) -> None:
     async with connect(mesh.address("scheduler")) as one, connect(mesh.address("gateway")) as other:
         await one.channel_ready()
         await other.channel_ready()

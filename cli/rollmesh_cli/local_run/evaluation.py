@@ -18,7 +18,7 @@ from rollmesh_cli.export.files import make_log_folder, write_log
 from rollmesh_cli.local_run.folder_lock import check_folder
 from rollmesh_cli.local_run.reward_statistics import describe_rewards
 from rollmesh_cli.local_run.training import run_mesh
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import number, print_json, table
 
 
@@ -42,7 +42,7 @@ def evaluate(config: Config, as_json: bool, log: Path | None = None) -> int:
     """Returns the exit status."""
     name = f"{config.run.dir.name}-eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     config = config.model_copy(update={"run": config.run.model_copy(update={"dir": config.run.dir.parent / name})})
-    display = Display(sys.stderr if as_json else sys.stdout)
+    display = LiveProgress(sys.stderr if as_json else sys.stdout)
     folder, splits = check_folder(config), preflight(config, training=False, warn=display.warn)
     if log:
         make_log_folder(log)

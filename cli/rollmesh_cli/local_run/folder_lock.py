@@ -49,7 +49,7 @@ def _learner_has_gone(folder: RunFolder) -> bool:
     return not folder.in_use("learner")
 
 
-class Claim:
+class FolderLock:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.committed = False
@@ -63,7 +63,7 @@ class Claim:
 
 
 @contextlib.contextmanager
-def claim(folder: RunFolder, config: Config, resume: bool = False) -> Iterator[Claim]:
+def claim(folder: RunFolder, config: Config, resume: bool = False) -> Iterator[FolderLock]:
     """Unless the block commits, a run that was there is put back as it was. A new folder goes after a UsageError."""
     made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
     try:
@@ -72,7 +72,7 @@ def claim(folder: RunFolder, config: Config, resume: bool = False) -> Iterator[C
     except OSError as error:
         raise UsageError(f"run.dir: cannot write to {folder.path} ({error.strerror})") from None
     with folder.lock("trainer"):
-        held = Claim(folder)
+        held = FolderLock(folder)
         texts = {file: file.read_text() for file in (folder / "config.yaml", folder / "summary.json") if file.exists()}
         if not resume:
             _set_aside(folder)

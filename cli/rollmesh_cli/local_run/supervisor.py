@@ -24,8 +24,8 @@ from rollmesh.run.endpoints import published
 from rollmesh.runtime.context import SERVICES, authority
 from rollmesh.runtime.processes import ERROR_MARK, describe_exit, first_of, running
 from rollmesh.v1 import learner_pb2, learner_pb2_grpc
-from rollmesh_cli.local_run.folder_lock import Claim
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.local_run.folder_lock import FolderLock
+from rollmesh_cli.output.live_progress import LiveProgress
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _DELIBERATE = {error.exit_status: error for error in (UsageError, RollmeshError)}
@@ -37,7 +37,7 @@ _SHARING_CORES = {"GOMP_SPINCOUNT": "20000", "OPENBLAS_NUM_THREADS": "1", "TOKEN
 
 class Supervisor:
     def __init__(
-        self, config: Config, claim: Claim, addresses: dict[str, str], display: Display, training: bool
+        self, config: Config, claim: FolderLock, addresses: dict[str, str], display: LiveProgress, training: bool
     ) -> None:
         self._config = config
         self._claim = claim

@@ -14,13 +14,13 @@ from rollmesh.run.folder import RunFolder
 from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.local_run.folder_lock import check_folder, claim
 from rollmesh_cli.local_run.supervisor import Supervisor
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import duration, number, table
 
 
 def train(config: Config, resume: bool, overwrite: bool) -> int:
     """Returns the exit status."""
-    started, display = time.monotonic(), Display(sys.stdout)
+    started, display = time.monotonic(), LiveProgress(sys.stdout)
     folder = check_folder(config, resume, overwrite)
     splits = preflight(config, training=True, warn=display.warn)
     if resume and folder.is_run():
@@ -42,7 +42,7 @@ def train(config: Config, resume: bool, overwrite: bool) -> int:
     return status
 
 
-def _report(folder: RunFolder, display: Display) -> list[tuple[str, str]]:
+def _report(folder: RunFolder, display: LiveProgress) -> list[tuple[str, str]]:
     """The run is safe by now, so nothing that goes wrong here fails it."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
@@ -58,7 +58,12 @@ def _report(folder: RunFolder, display: Display) -> list[tuple[str, str]]:
 
 
 def run_mesh(
-    config: Config, folder: RunFolder, splits: dict[str, Tasks], display: Display, training: bool, resume: bool = False
+    config: Config,
+    folder: RunFolder,
+    splits: dict[str, Tasks],
+    display: LiveProgress,
+    training: bool,
+    resume: bool = False,
 ) -> tuple[dict[str, Any], int]:
     """The run's summary, if it got as far as to write one, and the exit status that a signal calls for."""
     with claim(folder, config, resume) as held, chosen_addresses(config, held.folder) as addresses:

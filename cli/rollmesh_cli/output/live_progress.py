@@ -20,7 +20,7 @@ _ACTIVITY = {"starting": "loading the model", "publishing": "updating the sample
 _GAUGE_WIDTH = 20
 
 
-class Display:
+class LiveProgress:
     def __init__(self, stream: TextIO) -> None:
         self._console = Console(file=stream, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = SpinnerColumn(), BarColumn(20, complete_style="green"), TextColumn("{task.description}", markup=False)

@@ -11,6 +11,7 @@ import grpc
 
 from rollmesh.client.locate import locate
 from rollmesh.errors import RollmeshError, UsageError
+from rollmesh.json_types import Json
 from rollmesh.rpc import logins
 from rollmesh.rpc.addresses import checked
 from rollmesh.rpc.client import Peer, bearer, blocking_channel
@@ -20,7 +21,6 @@ from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.remote.connection import explain_silence
 
-Json = dict[str, Any]
 _TIMEOUT = 30
 
 

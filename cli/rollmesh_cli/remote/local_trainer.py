@@ -17,13 +17,13 @@ from rollmesh.datasets.files import files_of
 from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.runtime.processes import ERROR_MARK, describe_exit, reserved_ports, running
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_runner.remote.connection import Trainer
 
 
 @contextlib.asynccontextmanager
 async def stand_in_trainer(
-    config: Config, display: Display
+    config: Config, display: LiveProgress
 ) -> AsyncIterator[tuple[Trainer, Callable[[], Awaitable[None]]]]:
     """The trainer, and a way to wait until each task has been run."""
     with (
@@ -48,7 +48,7 @@ async def stand_in_trainer(
                 yield Trainer(address, "local", lambda _: None, token=Signer(secret).issue(Role.ADMIN)), finished
 
 
-def _for_evaluation(config: Config, address: str, folder: Path, display: Display) -> Config:
+def _for_evaluation(config: Config, address: str, folder: Path, display: LiveProgress) -> Config:
     data, engine = config.data, config.inference.engine
     if not (data.val or data.train):
         raise UsageError("data: --local runs the validation sets, or else the training set, and there is neither")

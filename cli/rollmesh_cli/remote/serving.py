@@ -17,14 +17,14 @@ from rollmesh.run.folder import write_json
 from rollmesh.runtime.context import authority
 from rollmesh.runtime.processes import first_of
 from rollmesh_cli.export.files import make_log_folder
-from rollmesh_cli.output.live_progress import Display
+from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import duration, number, print_json, table
 from rollmesh_cli.remote.local_trainer import stand_in_trainer
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 from rollmesh_runner.preflight import check_agent_without_task
 from rollmesh_runner.remote import session
 from rollmesh_runner.remote.connection import Trainer, name_on_this_machine
-from rollmesh_runner.remote.rollout_log import Episodes
+from rollmesh_runner.remote.rollout_log import RolloutLog
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,10 @@ async def serve(options: Options) -> None:
     address = options.scheduler or config.mesh.scheduler
     if not (address or options.local):
         raise UsageError("give --scheduler HOST:PORT, or --local to run with no trainer")
-    display = Display(sys.stderr if options.as_json else sys.stdout)
+    display = LiveProgress(sys.stderr if options.as_json else sys.stdout)
     if options.log:
         make_log_folder(options.log)
-    episodes = Episodes(display.line, options.log.resolve() if options.log else None)
+    rollout_log = RolloutLog(display.line, options.log.resolve() if options.log else None)
     with contextlib.nullcontext(options.name) if options.name else name_on_this_machine() as name:
         trainer = None
         if address and not options.local:
@@ -57,7 +57,7 @@ async def serve(options: Options) -> None:
             _warn_of_plain_text(trainer, display)
 
         async def run() -> None:
-            await _run(load_config(options.project, options.overrides), trainer, episodes, display)
+            await _run(load_config(options.project, options.overrides), trainer, rollout_log, display)
 
         refused = False
         try:
@@ -66,11 +66,11 @@ async def serve(options: Options) -> None:
             refused = True
             raise
         finally:
-            if episodes.count or not refused:
-                _sum_up(episodes, options, display)
+            if rollout_log.count or not refused:
+                _sum_up(rollout_log, options, display)
 
 
-async def _run(config: Config, trainer: Trainer | None, episodes: Episodes, display: Display) -> None:
+async def _run(config: Config, trainer: Trainer | None, rollout_log: RolloutLog, display: LiveProgress) -> None:
     if config.runner.kind == "kubernetes":
         raise UsageError("runner.kind: `serve` runs agents on this machine, and not in pods. Add runner.kind=remote.")
     agent = config.agent.entry or " ".join(config.agent.command or [])
@@ -79,13 +79,15 @@ async def _run(config: Config, trainer: Trainer | None, episodes: Episodes, disp
     )
     await check_agent_without_task(config)
     if trainer:
-        await session.serve(config, trainer, episodes)
+        await session.serve(config, trainer, rollout_log)
         return
     async with stand_in_trainer(config, display) as (trainer, finished):
-        await first_of(finished(), session.serve(config, trainer, episodes))
+        await first_of(finished(), session.serve(config, trainer, rollout_log))
 
 
-async def _with_reloads(run: Callable[[], Awaitable[None]], config: Config, options: Options, display: Display) -> None:
+async def _with_reloads(
+    run: Callable[[], Awaitable[None]], config: Config, options: Options, display: LiveProgress
+) -> None:
     from rollmesh_cli.remote.code_changes import watching  # only --reload needs the file watcher
 
     async with watching(config, options.project) as changed:
@@ -105,16 +107,16 @@ async def _happens(event: asyncio.Event) -> None:
     await event.wait()
 
 
-def _warn_of_plain_text(trainer: Trainer, display: Display) -> None:
+def _warn_of_plain_text(trainer: Trainer, display: LiveProgress) -> None:
     login = logins.login_for(trainer.address)
     if not (trainer.ca or (login and login.ca) or is_loopback(host_of(trainer.address))):
         display.warn(f"No TLS is set for {trainer.address}, so the token and the tasks travel in the clear.")
 
 
-def _sum_up(episodes: Episodes, options: Options, display: Display) -> None:
-    summary = episodes.summary()
-    if episodes.folder:
-        write_json(episodes.folder / "summary.json", summary)
+def _sum_up(rollout_log: RolloutLog, options: Options, display: LiveProgress) -> None:
+    summary = rollout_log.summary()
+    if rollout_log.folder:
+        write_json(rollout_log.folder / "summary.json", summary)
     if options.as_json:
         print_json(summary)
         return

@@ -12,17 +12,17 @@ from rollmesh.config.model import HostedConfig
 from rollmesh.errors import RollmeshError
 from rollmesh.gpus.device_names import engine_devices
 from rollmesh.rpc.server import serve
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.telemetry.collector import open_collector
 from rollmesh.telemetry.metrics import page_of, serving_metrics
-from rollmesh_gateway.calls.attempts import Attempts
-from rollmesh_gateway.calls.handler import Calls
+from rollmesh_gateway.calls.attempts import OpenAttempts
+from rollmesh_gateway.calls.handler import CallHandler
 from rollmesh_gateway.calls.types import Model
 from rollmesh_gateway.engines.base import Engine
 from rollmesh_gateway.engines.factory import create_engine, load_tokenizer
-from rollmesh_gateway.http.routes import Api, Models
+from rollmesh_gateway.http.routes import Models, Routes
 from rollmesh_gateway.policy.sampling import PolicyModel
-from rollmesh_gateway.policy.weight_gate import Weights
+from rollmesh_gateway.policy.weight_gate import WeightGate
 from rollmesh_gateway.servicer import GatewayServicer
 from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
 from rollmesh_gateway.telemetry import metrics
@@ -37,14 +37,14 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Gateway:
     port: int
-    attempts: Attempts
+    attempts: OpenAttempts
     failure: asyncio.Future[RollmeshError]
     """Done when the run must stop."""
 
 
 @asynccontextmanager
 async def open_gateway(
-    mesh: Mesh, engine: Engine | None = None, tokenizer: Tokenizer | None = None
+    mesh: ServiceContext, engine: Engine | None = None, tokenizer: Tokenizer | None = None
 ) -> AsyncIterator[Gateway]:
     """Serve until the block ends. The engine and the tokenizer are those of the config, unless they are given."""
     config = mesh.config
@@ -70,10 +70,10 @@ async def open_gateway(
         else:
             policy = await stack.enter_async_context(_policy_on_engine(config, store, engine, tokenizer))
         weights = policy.weights if isinstance(policy, PolicyModel) else None
-        attempts = Attempts(store)
+        attempts = OpenAttempts(store)
         observer = Observer(config, stack.enter_context(open_collector(config.run.dir.name)))
-        calls = Calls(config, store, attempts, stop, observer)
-        api = Api(mesh.signer, Models(config.model.name, policy, others), calls, attempts, store)
+        calls = CallHandler(config, store, attempts, stop, observer)
+        api = Routes(mesh.signer, Models(config.model.name, policy, others), calls, attempts, store)
         servicer = GatewayServicer(store, attempts, api, policy, weights, stop)
         port = await stack.enter_async_context(serve(mesh.listen_address("gateway"), [servicer.service()], mesh.signer))
         yield Gateway(port, attempts, failure)
@@ -100,7 +100,7 @@ async def _policy_on_engine(
     engine = engine or create_engine(config)
     try:
         await engine.start()
-        weights = Weights(engine, store)
+        weights = WeightGate(engine, store)
         await weights.restore()
         yield PolicyModel(engine, weights, chat, config.inference.max_tokens, engine_devices(config))
     finally:

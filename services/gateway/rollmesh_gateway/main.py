@@ -4,12 +4,12 @@ import asyncio
 from contextlib import closing
 
 from rollmesh.rpc.server import serve
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh_gateway.archive import ArchiveServicer
 from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
 
 
-async def run(mesh: Mesh) -> None:
+async def run(mesh: ServiceContext) -> None:
     """Serve until cancelled, or until something happens that must stop the run."""
     from rollmesh_gateway.app import open_gateway  # reading a finished run needs none of it
 
@@ -17,7 +17,7 @@ async def run(mesh: Mesh) -> None:
         raise await gateway.failure
 
 
-async def run_archive(mesh: Mesh) -> None:
+async def run_archive(mesh: ServiceContext) -> None:
     """Serve a finished run's records until cancelled."""
     with closing(TokenStore(mesh.database_url(SQLITE_FILE))) as store:
         async with serve(mesh.listen_address("gateway"), [ArchiveServicer(store).service()], mesh.signer):

@@ -10,13 +10,13 @@ from rollmesh.errors import RollmeshError
 from rollmesh.rpc.client import RefusalError
 from rollmesh.rpc.server import Context, metadata_of
 from rollmesh.v1 import gateway_pb2 as pb
-from rollmesh_gateway.calls.attempts import Attempt, Attempts
+from rollmesh_gateway.calls.attempts import OpenAttempt, OpenAttempts
 from rollmesh_gateway.calls.types import Exchange, Model, Reply, Request
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
-from rollmesh_gateway.http.response_writer import Responder
-from rollmesh_gateway.http.routes import Api
+from rollmesh_gateway.http.response_writer import ResponseWriter
+from rollmesh_gateway.http.routes import Routes
 from rollmesh_gateway.policy.sampling import PolicyModel
-from rollmesh_gateway.policy.weight_gate import Weights
+from rollmesh_gateway.policy.weight_gate import WeightGate
 from rollmesh_gateway.records_servicer import RecordsServicer, check_own
 from rollmesh_gateway.store.token_store import TokenStore
 
@@ -27,10 +27,10 @@ class GatewayServicer(RecordsServicer):
     def __init__(
         self,
         store: TokenStore,
-        attempts: Attempts,
-        api: Api,
+        attempts: OpenAttempts,
+        api: Routes,
         policy: Model,
-        weights: Weights | None,
+        weights: WeightGate | None,
         stop: Callable[[RollmeshError], None],
     ) -> None:
         """A hosted policy has no `weights`."""
@@ -42,11 +42,11 @@ class GatewayServicer(RecordsServicer):
         self._stop = stop
 
     async def ServeHttp(self, request: HttpBody, context: Context) -> None:
-        responder = Responder(context)
+        writer = ResponseWriter(context)
         try:
-            await self._api.serve(metadata_of(context), request.data, responder)
+            await self._api.serve(metadata_of(context), request.data, writer)
         finally:
-            responder.abandon()
+            writer.abandon()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         exchange = _exchange(request)
@@ -113,4 +113,4 @@ def _exchange(asked: pb.GenerateRequest) -> Exchange:
         size=asked.ByteSize(),
     )
     seed = asked.seed % (1 << 63) if asked.HasField("seed") else secrets.randbits(63)
-    return Exchange(request, Reply.empty("", 1), Attempt(""), asked.temperature, [seed])
+    return Exchange(request, Reply.empty("", 1), OpenAttempt(""), asked.temperature, [seed])

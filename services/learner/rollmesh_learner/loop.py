@@ -8,22 +8,22 @@ from rollmesh_learner.algorithm.advantage import with_advantages
 from rollmesh_learner.algorithm.lr_schedule import learning_rate
 from rollmesh_learner.backends.base import Batch, Update
 from rollmesh_learner.reporting.rewards import Scores
-from rollmesh_learner.rollouts.task_queue import Collected, Feed
+from rollmesh_learner.rollouts.task_queue import Collected, TaskQueue
 from rollmesh_learner.run.lifecycle import Run
-from rollmesh_learner.weights.publisher import Policy
+from rollmesh_learner.weights.publisher import WeightPublisher
 
 _DEFAULT_IDLE_STEPS = 20
 
 
-async def train(run: Run, feed: Feed, policy: Policy) -> None:
-    total_steps = feed.total_steps
+async def train(run: Run, task_queue: TaskQueue, policy: WeightPublisher) -> None:
+    total_steps = task_queue.total_steps
     run.progress.set(total_steps=total_steps)
     await run.between_steps(last=run.state.step >= total_steps)
     for step in range(run.state.step + 1, total_steps + 1):
         started = time.monotonic()
         with run.progress.phase("rollouts"):
-            collected = await run.unless_stopped(feed.collect(step))
-        feed.advance(collected.groups)
+            collected = await run.unless_stopped(task_queue.collect(step))
+        task_queue.advance(collected.groups)
         kept = with_advantages([group.trajectories for group in collected.groups], run.config)
         batch = Batch(kept, run.state.policy_version, learning_rate(run.config, step, total_steps))
         update = Update(updated=False)
@@ -36,10 +36,10 @@ async def train(run: Run, feed: Feed, policy: Policy) -> None:
                 await (policy.advance() if update.updated else policy.publish())
         run.state.step = step
         scores = Scores.of(rollout for group in collected.groups for rollout in group.rollouts)
-        timing = {"seconds": time.monotonic() - started, "epoch": feed.epochs_done}
+        timing = {"seconds": time.monotonic() - started, "epoch": task_queue.epochs_done}
         line = {"step": step, **scores.as_json(), **timing, **_metrics(collected, batch, update)}
         _record(run, scores, line)
-        run.monitors.step(line, collected.groups, kept)
+        run.exporters.step(line, collected.groups, kept)
         diagnosis = _diagnose(run, scores, batch)
         await run.between_steps(last=step == total_steps or bool(diagnosis))
         if diagnosis and step < total_steps:
@@ -71,7 +71,7 @@ def _metrics(collected: Collected, batch: Batch, update: Update) -> dict[str, An
 
 
 def _record(run: Run, scores: Scores, line: dict[str, Any]) -> None:
-    run.journal.step(line)
+    run.files.step(line)
     run.progress.now.policy_version = run.state.policy_version
     run.progress.stepped(line)
     for problem in scores.problems():

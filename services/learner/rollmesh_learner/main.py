@@ -15,7 +15,7 @@ from rollmesh.rpc.server import serve
 from rollmesh.run.endpoints import published
 from rollmesh.run.fixed_settings import hold_to_first_start
 from rollmesh.run.folder import RunFolder, write_text
-from rollmesh.runtime.context import SERVICES, Mesh, authority
+from rollmesh.runtime.context import SERVICES, ServiceContext, authority
 from rollmesh.runtime.processes import first_of
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1 import learner_pb2
@@ -26,24 +26,24 @@ from rollmesh_learner.backends.dummy import DummyBackend
 from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.loop import train
-from rollmesh_learner.reporting import prometheus as metrics
+from rollmesh_learner.reporting import prometheus
 from rollmesh_learner.reporting.exporters import open_monitors
-from rollmesh_learner.reporting.files import Journal
+from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.reporting.stalls import report_stalls
-from rollmesh_learner.rollouts.client import Rollouts
-from rollmesh_learner.rollouts.task_queue import Feed
+from rollmesh_learner.rollouts.client import RolloutClient
+from rollmesh_learner.rollouts.task_queue import TaskQueue
 from rollmesh_learner.run.checkpoints import Checkpoints
 from rollmesh_learner.run.controls import Controls
 from rollmesh_learner.run.lifecycle import Run, StopRequestedError
 from rollmesh_learner.run.state import RunState
 from rollmesh_learner.servicer import service
 from rollmesh_learner.weights.colocation import having_the_gpus
-from rollmesh_learner.weights.publisher import Policy
+from rollmesh_learner.weights.publisher import WeightPublisher
 from rollmesh_learner.weights.transport import open_transports
 
 
-async def run(mesh: Mesh, training: bool = True, backend: Callable[[], Backend] | None = None) -> None:
+async def run(mesh: ServiceContext, training: bool = True, backend: Callable[[], Backend] | None = None) -> None:
     """Train, from the run folder's last checkpoint if it has one. Without `training`, only validate."""
     folder, progress, controls = RunFolder(mesh.config.run.dir), Progress(), Controls()
     folder.create()
@@ -54,9 +54,9 @@ async def run(mesh: Mesh, training: bool = True, backend: Callable[[], Backend] 
             connect(mesh.peer("scheduler"), mesh.admin_token) as scheduler,
             connect(mesh.peer("gateway"), mesh.admin_token) as gateway,
             serve(mesh.listen_address("learner"), [service(progress, controls)], mesh.signer, grace=2),
-            serving_metrics(mesh.config, "learner", metrics.page(progress)),
+            serving_metrics(mesh.config, "learner", prometheus.page(progress)),
         ):
-            rollouts = Rollouts(folder.open(), SchedulerServiceStub(scheduler), GatewayServiceStub(gateway))
+            rollouts = RolloutClient(folder.open(), SchedulerServiceStub(scheduler), GatewayServiceStub(gateway))
             work = _learn(mesh, folder, rollouts, backend, progress, controls, training)
             try:
                 await first_of(work, report_stalls(mesh, rollouts, progress))
@@ -67,7 +67,7 @@ async def run(mesh: Mesh, training: bool = True, backend: Callable[[], Backend] 
 
 
 @contextlib.contextmanager
-def _described(mesh: Mesh, folder: RunFolder) -> Iterator[None]:
+def _described(mesh: ServiceContext, folder: RunFolder) -> Iterator[None]:
     """With no supervisor, as on a cluster, the learner makes the run folder one that commands can open."""
     if folder.in_use():
         yield
@@ -79,9 +79,9 @@ def _described(mesh: Mesh, folder: RunFolder) -> Iterator[None]:
 
 
 async def _learn(
-    mesh: Mesh,
+    mesh: ServiceContext,
     folder: RunFolder,
-    rollouts: Rollouts,
+    rollouts: RolloutClient,
     make: Callable[[], Backend],
     progress: Progress,
     controls: Controls,
@@ -105,19 +105,19 @@ async def _learn(
                 stack.push_async_callback(backend.close)
                 if saved:
                     await backend.load(checkpoints.path(state.step))
-            journal = stack.enter_context(contextlib.closing(Journal(folder, state.step)))
-            for line in journal.validations:
+            files = stack.enter_context(contextlib.closing(RunFiles(folder, state.step)))
+            for line in files.validations:
                 progress.validated(line)
             transports = stack.enter_context(open_transports(folder.path, backend, config.mesh.stream_weights))
-            policy = Policy(config, rollouts.gateway, backend, transports, state)
+            policy = WeightPublisher(config, rollouts.gateway, backend, transports, state)
             await rollouts.rewind(state.step)
             await policy.publish()
-        monitors = await stack.enter_async_context(open_monitors(config, rollouts, progress))
-        run = Run(config, splits, state, rollouts, backend, checkpoints, journal, progress, controls, monitors)
+        exporters = await stack.enter_async_context(open_monitors(config, rollouts, progress))
+        run = Run(config, splits, state, rollouts, backend, checkpoints, files, progress, controls, exporters)
         try:
-            feed = None if tasks is None else Feed(config.train, tasks, rollouts, state, progress)
-            work = train(run, feed, policy) if feed else run.validate()
-            await first_of(work, policy.insist(config.mesh.lease_seconds))
+            task_queue = None if tasks is None else TaskQueue(config.train, tasks, rollouts, state, progress)
+            work = train(run, task_queue, policy) if task_queue else run.validate()
+            await first_of(work, policy.keep_published(config.mesh.lease_seconds))
         except StopRequestedError:
             await run.stop()
         else:

@@ -22,7 +22,14 @@ from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.agent_env import EnvTemplates
-from rollmesh_runner.launchers.base import Ending, Job, Launcher, agent_failure, infrastructure_failure, printable
+from rollmesh_runner.launchers.base import (
+    AgentResult,
+    AgentSpec,
+    Launcher,
+    agent_failure,
+    infrastructure_failure,
+    printable,
+)
 from rollmesh_runner.telemetry.spans import AttemptTrace
 
 log = logging.getLogger(__name__)
@@ -31,13 +38,13 @@ _LEASE_IS_OVER = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENT
 
 
 @dataclass
-class Attempts:
+class AttemptRunner:
     config: Config
     scheduler: scheduler_pb2_grpc.SchedulerServiceStub
     gateway: gateway_pb2_grpc.GatewayServiceStub
     launcher: Launcher
     graders: Graders
-    witness: Callable[[pb.Lease, pb.FinishAttemptRequest, pb.SealAttemptResponse], Awaitable[None]] | None = None
+    on_result: Callable[[pb.Lease, pb.FinishAttemptRequest, pb.SealAttemptResponse], Awaitable[None]] | None = None
     """Is shown each sealed attempt and its result, just before the scheduler is."""
 
     def __post_init__(self) -> None:
@@ -49,8 +56,8 @@ class Attempts:
         sealed = pb.SealAttemptResponse()
         try:
             report.result.CopyFrom(await self._play(lease, trace, report, sealed))
-            if self.witness and report.result.fault != pb.FAULT_INFRASTRUCTURE:
-                await self.witness(lease, report, sealed)
+            if self.on_result and report.result.fault != pb.FAULT_INFRASTRUCTURE:
+                await self.on_result(lease, report, sealed)
         except Exception as error:
             if _lease_is_over(error):
                 return
@@ -95,11 +102,11 @@ class Attempts:
         others = {call.span_id for call in calls if call.model in self.config.model.others}
         return not mesh_error(calls, [span for span in sealed.call_spans if span.span_id not in others])
 
-    async def _run_agent(self, lease: pb.Lease, task: dict[str, Any]) -> Ending:
+    async def _run_agent(self, lease: pb.Lease, task: dict[str, Any]) -> AgentResult:
         try:
-            job = Job(lease.agent_credential, lease.sidecar_credential, task, self._templates.render(task))
+            job = AgentSpec(lease.agent_credential, lease.sidecar_credential, task, self._templates.render(task))
         except UsageError as error:
-            return Ending(agent_failure("bad_task", str(error)))
+            return AgentResult(agent_failure("bad_task", str(error)))
         return await self.launcher.run(job, lambda: self._time_limit(lease))
 
     async def _time_limit(self, lease: pb.Lease) -> None:

@@ -6,11 +6,11 @@ from contextlib import AbstractAsyncContextManager
 from rollmesh.errors import needs_extra
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Role
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.processes import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_runner.attempt import Attempts
+from rollmesh_runner.attempt import AttemptRunner
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.base import Launcher
 from rollmesh_runner.launchers.local.launcher import LocalLauncher, local_launcher
@@ -18,7 +18,7 @@ from rollmesh_runner.leasing import Leasing
 from rollmesh_runner.telemetry.metrics import runner_metrics
 
 
-async def run(mesh: Mesh) -> None:
+async def run(mesh: ServiceContext) -> None:
     config, token = mesh.config, mesh.signer.issue(Role.RUNNER)
     name = socket.gethostname()
     async with (
@@ -29,12 +29,12 @@ async def run(mesh: Mesh) -> None:
         runner_metrics(config, launcher.envoy_admin if isinstance(launcher, LocalLauncher) else None),
     ):
         scheduler = SchedulerServiceStub(scheduler_channel)
-        attempts = Attempts(config, scheduler, GatewayServiceStub(gateway_channel), launcher, graders)
+        attempts = AttemptRunner(config, scheduler, GatewayServiceStub(gateway_channel), launcher, graders)
         leasing = Leasing(name, config.runner.concurrency, scheduler, attempts.run)
         await first_of(launcher.watch(), leasing.run(launcher.adopted()))
 
 
-def _launcher(mesh: Mesh, name: str, token: str) -> AbstractAsyncContextManager[Launcher]:
+def _launcher(mesh: ServiceContext, name: str, token: str) -> AbstractAsyncContextManager[Launcher]:
     config, scheduler, gateway = mesh.config, mesh.peer("scheduler"), mesh.peer("gateway")
     if config.runner.kind != "kubernetes":
         return local_launcher(config, scheduler, gateway, token)

@@ -11,7 +11,7 @@ from rollmesh.runtime.processes import reserved_ports
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.kubernetes.preflight import check_pods
-from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_spawner
+from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_fork_server
 from rollmesh_runner.launchers.local.programs import find_program
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import why_none
 from rollmesh_sidecar.envoy import find_envoy
@@ -47,8 +47,8 @@ async def _load(config: Config, task: dict[str, Any], env: dict[str, str], count
         return
     with reserved_ports(1) as (port,):
         env = mesh_variables(f"http://127.0.0.1:{port}", "none", NO_ATTEMPT, task_file="") | env
-        async with start_spawner(config, warm=False) as spawner:
-            ending = await spawner.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
+        async with start_fork_server(config, warm=False) as forks:
+            ending = await forks.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
     if ending.failure.fault and counts.match(ending.failure.error):
         error = ending.failure.error
         hint = _SANDBOX_HINT if sandboxed and _SANDBOX_SIGNS.search(error) else ""

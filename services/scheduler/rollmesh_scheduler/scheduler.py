@@ -15,16 +15,15 @@ import sqlalchemy as sa
 from rollmesh.records.calls import mesh_error
 from rollmesh.rpc.client import RefusalError, persist
 from rollmesh.rpc.credentials import Caller, Role
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.database import Database
 from rollmesh.runtime.waiting import Changes
 from rollmesh.telemetry.spans import ExportRequest
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler import sealing
-from rollmesh_scheduler.ledger import groups, leases, queries
-from rollmesh_scheduler.ledger import spans_and_events as intake
-from rollmesh_scheduler.ledger.ended_attempts import Ending, noting
+from rollmesh_scheduler.ledger import groups, leases, queries, spans_and_events
+from rollmesh_scheduler.ledger.ended_attempts import EndedAttempt, noting
 from rollmesh_scheduler.ledger.rows import Phase
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ _MOST_LEASES_AT_ONCE = 256
 
 
 class Scheduler:
-    def __init__(self, mesh: Mesh, database: Database, gateway: gateway_pb2_grpc.GatewayServiceStub) -> None:
+    def __init__(self, mesh: ServiceContext, database: Database, gateway: gateway_pb2_grpc.GatewayServiceStub) -> None:
         self._config = mesh.config
         self._signer = mesh.signer
         self._db = database
@@ -43,7 +42,7 @@ class Scheduler:
         self._lost = Changes()
         self._spans: weakref.WeakValueDictionary[str, Changes] = weakref.WeakValueDictionary()
         self._last_seen: dict[str, float] = {}
-        self.observers: list[Callable[[Ending], None]] = []
+        self.observers: list[Callable[[EndedAttempt], None]] = []
         """Each is told of every attempt that ends."""
 
     async def submit(self, submitted: Sequence[pb.Group]) -> None:
@@ -94,14 +93,16 @@ class Scheduler:
         return [attempt_id for attempt_id in attempt_ids if attempt_id not in held]
 
     async def post_event(self, attempt_id: str, request: pb.PostEventRequest) -> None:
-        await self._db.run(lambda db: intake.store_event(db, attempt_id, request, graded=bool(self._config.grader)))
+        await self._db.run(
+            lambda db: spans_and_events.store_event(db, attempt_id, request, graded=bool(self._config.grader))
+        )
 
     async def store_spans(self, caller: Caller, request: ExportRequest) -> None:
         if caller.role == Role.AGENT:
-            await self._db.run(lambda db: intake.store_agent_spans(db, caller.attempt.attempt_id, request))
+            await self._db.run(lambda db: spans_and_events.store_agent_spans(db, caller.attempt.attempt_id, request))
             return
         only_trace = caller.attempt.trace_id if caller.role == Role.SIDECAR else None
-        for attempt_id in await self._db.run(lambda db: intake.store_trusted_spans(db, request, only_trace)):
+        for attempt_id in await self._db.run(lambda db: spans_and_events.store_trusted_spans(db, request, only_trace)):
             if changes := self._spans.get(attempt_id):
                 changes.announce()
 
@@ -125,7 +126,7 @@ class Scheduler:
     async def finish(self, request: pb.FinishAttemptRequest) -> None:
         def store(db: sa.Connection) -> None:
             leases.finish(db, request, time.time())
-            intake.store_trusted_spans(db, ExportRequest.FromString(request.spans))
+            spans_and_events.store_trusted_spans(db, ExportRequest.FromString(request.spans))
 
         if lost := request.result.fault == pb.FAULT_INFRASTRUCTURE:
             log.warning("attempt %s is lost: %s", request.attempt_id, request.result.error)
@@ -175,7 +176,7 @@ class Scheduler:
     async def _bury(self, attempt_ids: list[str]) -> None:
         if attempt_ids:
             await asyncio.gather(*map(self._close_at_gateway, attempt_ids))
-            await self._db.run(lambda db: leases.bury(db, attempt_ids))
+            await self._db.run(lambda db: leases.mark_closed(db, attempt_ids))
 
     async def _close_at_gateway(self, attempt_id: str) -> Sequence[gateway_pb2.Call]:
         request = gateway_pb2.CloseAttemptRequest(attempt_id=attempt_id)
@@ -196,7 +197,7 @@ class Scheduler:
                 for observe, ending in itertools.product(self.observers, ended):
                     observe(ending)
 
-        ended: list[Ending] = []
+        ended: list[EndedAttempt] = []
         stored = self._db.run(noting(work, ended))
         stored.add_done_callback(announce)
         return await asyncio.shield(stored)

@@ -7,7 +7,7 @@ from rollmesh.rpc.server import Context, Service, caller_of
 from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.runners.authorization import Ownership
-from rollmesh_scheduler.runners.registry import Roster, full_name
+from rollmesh_scheduler.runners.registry import RunnerRegistry, full_name
 from rollmesh_scheduler.scheduler import Scheduler
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SchedulerService"]
@@ -19,16 +19,16 @@ _ACCESS = (
 )
 
 
-def services(scheduler: Scheduler, roster: Roster, ownership: Ownership) -> list[Service]:
-    servicer = _Servicer(scheduler, roster, ownership)
+def services(scheduler: Scheduler, registry: RunnerRegistry, ownership: Ownership) -> list[Service]:
+    servicer = _Servicer(scheduler, registry, ownership)
     emitters = {Role.RUNNER, Role.SIDECAR, Role.AGENT}
     return [Service(_DESCRIPTOR, servicer, _ACCESS), Service(spans.TRACE_SERVICE, servicer, {"Export": emitters})]
 
 
 class _Servicer:
-    def __init__(self, scheduler: Scheduler, roster: Roster, ownership: Ownership) -> None:
+    def __init__(self, scheduler: Scheduler, registry: RunnerRegistry, ownership: Ownership) -> None:
         self._scheduler = scheduler
-        self._roster = roster
+        self._registry = registry
         self._ownership = ownership
 
     async def SubmitGroups(self, request: pb.SubmitGroupsRequest, _: Context) -> pb.SubmitGroupsResponse:
@@ -52,38 +52,38 @@ class _Servicer:
         return pb.PruneResponse()
 
     async def RegisterRunner(self, request: pb.RegisterRunnerRequest, context: Context) -> pb.RegisterRunnerResponse:
-        caller = caller_of(context, self._roster)
-        await self._roster.admit(caller, request)
+        caller = caller_of(context, self._registry)
+        await self._registry.admit(caller, request)
         return await self._scheduler.register(full_name(caller, request.runner), list(request.adopted_attempt_ids))
 
     async def LeaseAttempts(self, request: pb.LeaseAttemptsRequest, context: Context) -> pb.LeaseAttemptsResponse:
-        caller = caller_of(context, self._roster)
-        check = functools.partial(self._roster.check_runner, caller, request.runner, request.session)
+        caller = caller_of(context, self._registry)
+        check = functools.partial(self._registry.check_runner, caller, request.runner, request.session)
         leases = await self._scheduler.lease(full_name(caller, request.runner), request.limit, check)
         return pb.LeaseAttemptsResponse(leases=leases)
 
     async def Heartbeat(self, request: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
-        caller = caller_of(context, self._roster)
-        self._roster.check_runner(caller, request.runner, request.session)
+        caller = caller_of(context, self._registry)
+        self._registry.check_runner(caller, request.runner, request.session)
         own = await self._ownership.own_attempts(caller, list(request.attempt_ids))
         revoked = await self._scheduler.heartbeat(full_name(caller, request.runner), own)
         return pb.HeartbeatResponse(revoked_attempt_ids=[*revoked, *set(request.attempt_ids).difference(own)])
 
     async def PostEvent(self, request: pb.PostEventRequest, context: Context) -> pb.PostEventResponse:
-        await self._scheduler.post_event(caller_of(context, self._roster).attempt.attempt_id, request)
+        await self._scheduler.post_event(caller_of(context, self._registry).attempt.attempt_id, request)
         return pb.PostEventResponse()
 
     async def Export(self, request: spans.ExportRequest, context: Context) -> spans.ExportResponse:
-        caller = caller_of(context, self._roster)
+        caller = caller_of(context, self._registry)
         await self._scheduler.store_spans(caller, await self._ownership.own_spans(caller, request))
         return spans.ExportResponse()
 
     async def SealAttempt(self, request: pb.SealAttemptRequest, context: Context) -> pb.SealAttemptResponse:
-        await self._ownership.check(caller_of(context, self._roster), request.attempt_id)
+        await self._ownership.check(caller_of(context, self._registry), request.attempt_id)
         return await self._scheduler.seal(request.attempt_id)
 
     async def FinishAttempt(self, request: pb.FinishAttemptRequest, context: Context) -> pb.FinishAttemptResponse:
-        caller = caller_of(context, self._roster)
+        caller = caller_of(context, self._registry)
         await self._ownership.check(caller, request.attempt_id)
         if caller.issued_as:
             own = await self._ownership.own_spans(caller, spans.ExportRequest.FromString(request.spans))
@@ -92,24 +92,24 @@ class _Servicer:
         return pb.FinishAttemptResponse()
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
-        runners = await self._roster.leave(caller_of(context, self._roster), request.runner, request.session)
+        runners = await self._registry.leave(caller_of(context, self._registry), request.runner, request.session)
         await self._scheduler.dismiss(runners, "runner_left", "its runner left")
         return pb.LeaveResponse()
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
-        caller = caller_of(context, self._roster)
+        caller = caller_of(context, self._registry)
         return pb.WhoAmIResponse(role=caller.role, name=caller.issued_as)
 
     async def IssueRunnerToken(self, request: pb.IssueRunnerTokenRequest, _: Context) -> pb.IssueRunnerTokenResponse:
-        return pb.IssueRunnerTokenResponse(token=await self._roster.issue(request.name))
+        return pb.IssueRunnerTokenResponse(token=await self._registry.issue(request.name))
 
     async def RevokeRunnerToken(self, request: pb.RevokeRunnerTokenRequest, _: Context) -> pb.RevokeRunnerTokenResponse:
-        runners = await self._roster.revoke(request.name)
+        runners = await self._registry.revoke(request.name)
         await self._scheduler.dismiss(runners, "token_revoked", "its runner's token was revoked")
         return pb.RevokeRunnerTokenResponse()
 
     async def ListRunnerTokens(self, request: pb.ListRunnerTokensRequest, _: Context) -> pb.ListRunnerTokensResponse:
-        return pb.ListRunnerTokensResponse(tokens=self._roster.tokens())
+        return pb.ListRunnerTokensResponse(tokens=self._registry.tokens())
 
     async def GetRun(self, request: pb.GetRunRequest, _: Context) -> pb.GetRunResponse:
         return await self._scheduler.describe()

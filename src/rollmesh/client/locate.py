@@ -16,7 +16,7 @@ from rollmesh.rpc.client import Peer, bearer, blocking_channel
 from rollmesh.rpc.credentials import TOKEN_VARIABLE
 from rollmesh.rpc.logins import login_for
 from rollmesh.run.folder import RunFolder
-from rollmesh.runtime.processes import ERROR_MARK, tethered
+from rollmesh.runtime.processes import ERROR_MARK, under_reaper
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
 
 
@@ -63,7 +63,7 @@ def _live(folder: RunFolder) -> Place | None:
 @contextlib.contextmanager
 def _archive(folder: RunFolder) -> Iterator[Place]:
     """Serve the folder's databases from a process of their own, so that finished and live runs are read alike."""
-    command = tethered([sys.executable, "-P", "-m", "rollmesh_cli.local_run.archive", str(folder.path)])
+    command = under_reaper([sys.executable, "-P", "-m", "rollmesh_cli.local_run.archive", str(folder.path)])
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, start_new_session=True) as server:
         assert server.stdout

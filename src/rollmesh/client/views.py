@@ -6,11 +6,10 @@ from typing import Any, Self
 
 from google.protobuf.message import Message
 
+from rollmesh.json_types import Json
 from rollmesh.records.calls import delivered, whole_conversations, whole_prompts
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
-
-Json = dict[str, Any]
 
 
 def optional(message: Message, field: str) -> Any:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmesh import limits
-from rollmesh.datasets.tasks import Block, Task, too_large
+from rollmesh.datasets.tasks import RowBlock, Task, too_large
 from rollmesh.datasets.text import check_is_content
 from rollmesh.errors import UsageError
 
@@ -19,7 +19,7 @@ BATCH_ROWS = 2048
 _BLOCK_BYTES = 1 << 19
 
 
-def read_arrow(file: Path, kind: str) -> Iterator[Block]:
+def read_arrow(file: Path, kind: str) -> Iterator[RowBlock]:
     try:
         with file.open("rb") as content:
             head = content.peek(64)
@@ -37,7 +37,7 @@ def read_arrow(file: Path, kind: str) -> Iterator[Block]:
         raise UsageError(f"{file}: can't be read as {kind.title()} ({cause})") from None
 
 
-def arrow_blocks(place: str, batches: Iterable[Any]) -> Iterator[Block]:
+def arrow_blocks(place: str, batches: Iterable[Any]) -> Iterator[RowBlock]:
     row = 1
     for batch in batches:
         if len(set(batch.schema.names)) < batch.num_columns:
@@ -49,7 +49,7 @@ def arrow_blocks(place: str, batches: Iterable[Any]) -> Iterator[Block]:
         row += batch.num_rows
 
 
-def _blocks(place: str, row: int, batch: Any) -> Iterator[Block]:
+def _blocks(place: str, row: int, batch: Any) -> Iterator[RowBlock]:
     if batch.nbytes > _BLOCK_BYTES and batch.num_rows > 1:
         half = batch.num_rows // 2
         yield from _blocks(place, row, batch.slice(0, half))
@@ -58,7 +58,7 @@ def _blocks(place: str, row: int, batch: Any) -> Iterator[Block]:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
-        block = Block(sink.getvalue().to_pybytes(), batch.num_rows, _decode)
+        block = RowBlock(sink.getvalue().to_pybytes(), batch.num_rows, _decode)
         if batch.nbytes > _BLOCK_BYTES:
             [task] = _decode(block.data, slice(None))
             if len(json.dumps(task, ensure_ascii=False).encode()) > limits.TASK_BYTES:

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from rollmesh.config.data import Source
 from rollmesh.datasets.files import choose_split
-from rollmesh.datasets.tasks import Block
+from rollmesh.datasets.tasks import RowBlock
 from rollmesh.errors import UsageError, describe, needs_extra
 
 
-def read_hub(name: str, source: Source) -> Iterator[Block]:
+def read_hub(name: str, source: Source) -> Iterator[RowBlock]:
     with needs_extra("datasets", f"The dataset {source.hub!r}"):
         from datasets.load import load_dataset
 

@@ -12,7 +12,7 @@ from rollmesh.datasets.fields import paths_in
 from rollmesh.datasets.files import data_files_in, files_of, format_of, matches
 from rollmesh.datasets.hub import cache_folders, read_hub
 from rollmesh.datasets.json_reader import read_json
-from rollmesh.datasets.tasks import Block, Task, Tasks, json_blocks
+from rollmesh.datasets.tasks import RowBlock, Task, Tasks, json_blocks
 from rollmesh.datasets.text import open_text
 from rollmesh.errors import UsageError
 
@@ -55,7 +55,7 @@ def _open(name: str, source: Source) -> Tasks:
     return tasks
 
 
-def _read(file: Path, source: Source) -> Iterator[Block]:
+def _read(file: Path, source: Source) -> Iterator[RowBlock]:
     kind = _format(file, source)
     if kind in ("parquet", "arrow"):
         from rollmesh.datasets.arrow_reader import read_arrow  # pyarrow is slow to import

@@ -18,7 +18,7 @@ Decoder = Callable[[bytes, slice], list[Task]]
 _BLOCK_BYTES = 1 << 16
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     """Some checked rows in a row, and the function that turns a slice of them into tasks."""
 
     data: bytes
@@ -32,7 +32,7 @@ class Tasks:
     So memory stays flat, any format can be read in any order, and an edit to the data changes no run under way.
     """
 
-    def __init__(self, blocks: Iterable[Block]) -> None:
+    def __init__(self, blocks: Iterable[RowBlock]) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as this object
         weakref.finalize(self, self._file.close)
         self._first_rows = array("q", [0])
@@ -54,7 +54,7 @@ class Tasks:
         for block in range(len(self._decoders)):
             yield from self._read(block, slice(None))
 
-    def _append(self, block: Block) -> None:
+    def _append(self, block: RowBlock) -> None:
         try:
             self._file.write(block.data)
             self._file.flush()
@@ -72,7 +72,7 @@ class Tasks:
         return self._decoders[block](os.pread(self._file.fileno(), end - start, start), rows)
 
 
-def json_blocks(rows: Iterable[bytes]) -> Iterator[Block]:
+def json_blocks(rows: Iterable[bytes]) -> Iterator[RowBlock]:
     """Rows of JSON text as blocks. NUL separates them, since JSON can't hold one."""
     waiting: list[bytes] = []
     size = 0
@@ -93,8 +93,8 @@ def too_large(place: str) -> UsageError:
     )
 
 
-def _json_block(rows: Sequence[bytes]) -> Block:
-    return Block(b"\0".join(rows), len(rows), _decode_json)
+def _json_block(rows: Sequence[bytes]) -> RowBlock:
+    return RowBlock(b"\0".join(rows), len(rows), _decode_json)
 
 
 def _decode_json(data: bytes, rows: slice) -> list[Task]:

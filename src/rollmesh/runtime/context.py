@@ -18,14 +18,14 @@ _SHORTEST_SECRET = 16
 
 
 @dataclass(frozen=True)
-class Mesh:
+class ServiceContext:
     """A service's view of the run: the config, the secret, and where everything is."""
 
     config: Config
     signer: Signer
 
     @classmethod
-    def from_environment(cls, config: Config) -> "Mesh":
+    def from_environment(cls, config: Config) -> "ServiceContext":
         if len(secret := os.environ.get(SECRET_VARIABLE, "")) < _SHORTEST_SECRET:
             raise UsageError(
                 f"{SECRET_VARIABLE} is not set, or is too short: no service listens without credentials. "

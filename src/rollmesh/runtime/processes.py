@@ -14,25 +14,25 @@ from typing import Any, NoReturn, TypeVar
 import uvloop
 
 from rollmesh.errors import RollmeshError, describe
-from rollmesh.runtime import reaper as tether
+from rollmesh.runtime import reaper
 
 T = TypeVar("T")
 ERROR_MARK = "error: "
 
 
-def tethered(argv: Sequence[str]) -> list[str]:
+def under_reaper(argv: Sequence[str]) -> list[str]:
     """Wrap a command, to be started with a pipe as its standard input.
 
     Its whole process tree is killed when the pipe closes or the command ends. SIGTERM is passed on to the command.
     """
-    return [sys.executable, "-I", "-S", tether.__file__, *argv]
+    return [sys.executable, "-I", "-S", reaper.__file__, *argv]
 
 
 @contextlib.asynccontextmanager
 async def running(argv: Sequence[str], **options: Any) -> AsyncIterator[asyncio.subprocess.Process]:
     """Run a command for as long as the block lasts. The options are those of `subprocess.Popen`."""
     process = await asyncio.create_subprocess_exec(
-        *tethered(argv), stdin=asyncio.subprocess.PIPE, start_new_session=True, **options
+        *under_reaper(argv), stdin=asyncio.subprocess.PIPE, start_new_session=True, **options
     )
     try:
         yield process

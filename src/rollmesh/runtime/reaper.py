@@ -17,7 +17,7 @@ _LINUX = sys.platform == "linux"
 _libc = ctypes.CDLL(None)
 
 
-def fork_tethered() -> int:
+def fork_watched() -> int:
     """Fork as `os.fork` does. On Linux the child's orphans become ours, even those that start a new session."""
     if _LINUX:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -88,7 +88,7 @@ def become(command: list[str]) -> None:
 
 def main(command: list[str]) -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
-    child = fork_tethered()
+    child = fork_watched()
     if child == 0:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         become(command)

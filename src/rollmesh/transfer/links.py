@@ -70,7 +70,7 @@ class SharedSlot:
         return self._slot[:size]
 
 
-class Group:
+class BroadcastGroup:
     """A process group of the two ends alone, so that a dead receiver holds up no other: NCCL on GPUs, or else gloo.
 
     Making one is slow, so both ends keep it for as long as their transfers succeed.
@@ -92,7 +92,7 @@ class Group:
 class Broadcast:
     """A link over a group."""
 
-    def __init__(self, channel: Channel, group: Group) -> None:
+    def __init__(self, channel: Channel, group: BroadcastGroup) -> None:
         self._channel = channel
         self._group = group
 

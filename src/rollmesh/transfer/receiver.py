@@ -11,7 +11,7 @@ from torch import Tensor
 from rollmesh.transfer.buckets import Bucket, Piece
 from rollmesh.transfer.channel import Channel, explain
 from rollmesh.transfer.checks import fingerprint
-from rollmesh.transfer.links import Broadcast, Group, Link, SharedSlot, finish_work, gpu_of
+from rollmesh.transfer.links import Broadcast, BroadcastGroup, Link, SharedSlot, finish_work, gpu_of
 from rollmesh.transfer.stream import Address, TransferError
 
 Destination = Callable[[str, list[int]], Tensor | None]
@@ -26,7 +26,7 @@ class Receiver:
         self._device = device
         self._dtype = dtype
         self._listener: socket.socket | None = None
-        self._group: Group | None = None
+        self._group: BroadcastGroup | None = None
 
     def listen(self, path: str) -> Address:
         """Wait there for one sender. Only the learner and the engine may be able to reach the path."""
@@ -86,7 +86,7 @@ class Receiver:
             return SharedSlot.join(channel, offer, self._device)
         if not self._group or self._group.name != offer["group"]:
             self._forget_group()
-            self._group = Group(offer["group"], 1, self._device, offer["timeout"])
+            self._group = BroadcastGroup(offer["group"], 1, self._device, offer["timeout"])
         return Broadcast(channel, self._group)
 
     def _forget_group(self) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rollmesh.transfer.buckets import Bucket, pack
 from rollmesh.transfer.channel import Channel, explain
 from rollmesh.transfer.checks import fingerprint
-from rollmesh.transfer.links import Broadcast, Group, Link, SharedSlot, gpu_of
+from rollmesh.transfer.links import Broadcast, BroadcastGroup, Link, SharedSlot, gpu_of
 from rollmesh.transfer.stream import Address, TransferError
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class Sender:
         self._timeout = timeout
         self._always_group = always_group
         self._size = BUCKET_BYTES[device.type]
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, BroadcastGroup] = {}
 
     def send(self, tensors: Iterable[tuple[str, Tensor]], receivers: Sequence[Address], dtype: torch.dtype) -> int:
         """Returns the fingerprint. It goes through all the tensors, even if every receiver is lost on the way."""
@@ -56,7 +56,7 @@ class Sender:
         else:
             peer.link = SharedSlot.in_host_memory(channel, self._size)
 
-    def _group(self, peer: "_Peer") -> Group:
+    def _group(self, peer: "_Peer") -> BroadcastGroup:
         path, kept = peer.address.path, self._groups.get(peer.address.path)
         if kept and kept.name == peer.address.group:
             peer.channel.send(group=kept.name, timeout=self._timeout)
@@ -64,7 +64,7 @@ class Sender:
         self._forget_group(path)
         name = f"{path}.{secrets.token_hex(4)}"
         peer.channel.send(group=name, timeout=self._timeout)
-        self._groups[path] = Group(name, 0, self._device, self._timeout)
+        self._groups[path] = BroadcastGroup(name, 0, self._device, self._timeout)
         return self._groups[path]
 
     def _with_each(self, peers: list["_Peer"], step: Callable[["_Peer"], None]) -> None:

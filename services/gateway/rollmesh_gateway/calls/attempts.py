@@ -46,7 +46,7 @@ def derive_seed(seed: int, number: int) -> int:
     return int.from_bytes(hashlib.blake2b(f"{seed}.{number}".encode(), digest_size=8).digest()) >> 1
 
 
-class Attempt:
+class OpenAttempt:
     def __init__(self, attempt_id: str) -> None:
         self.id = attempt_id
         self.closed = False
@@ -67,18 +67,18 @@ class Attempt:
         return range(self.calls - count, self.calls)
 
 
-class Attempts:
+class OpenAttempts:
     def __init__(self, store: TokenStore) -> None:
         self._store = store
-        self._live: dict[str, Attempt] = {}
+        self._live: dict[str, OpenAttempt] = {}
 
     def __len__(self) -> int:
         return len(self._live)
 
     @asynccontextmanager
-    async def enter(self, attempt_id: str) -> AsyncIterator[Attempt]:
+    async def enter(self, attempt_id: str) -> AsyncIterator[OpenAttempt]:
         """Admit a call. Closing the attempt waits for the block, so the call's record must be queued in it."""
-        attempt = self._live.get(attempt_id) or self._live.setdefault(attempt_id, Attempt(attempt_id))
+        attempt = self._live.get(attempt_id) or self._live.setdefault(attempt_id, OpenAttempt(attempt_id))
         with attempt.open_calls:
             if not attempt.known:
                 closed, calls = await self._store.progress(attempt_id)

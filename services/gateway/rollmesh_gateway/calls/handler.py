@@ -8,16 +8,17 @@ from functools import partial
 
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, describe
+from rollmesh.json_types import Json
 from rollmesh.rpc.client import RefusalError
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.calls.attempts import Attempt, AttemptClosedError, Attempts, derive_seed
+from rollmesh_gateway.calls.attempts import AttemptClosedError, OpenAttempt, OpenAttempts, derive_seed
 from rollmesh_gateway.calls.recording import record
-from rollmesh_gateway.calls.types import Delta, Exchange, Json, Reply, Request
+from rollmesh_gateway.calls.types import Delta, Exchange, Reply, Request
 from rollmesh_gateway.http.dialects.base import Events, dumps
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
-from rollmesh_gateway.http.response_writer import Responder
+from rollmesh_gateway.http.response_writer import ResponseWriter
 from rollmesh_gateway.interruption import InterruptError
 from rollmesh_gateway.store.token_store import TokenStore
 from rollmesh_gateway.telemetry.observer import Observer
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class PendingCall:
     """A request, what answers it, and how the reply is written: as events if there are any, or else whole."""
 
     request: Request
@@ -41,7 +42,7 @@ class Origin:
 
     claims: AttemptClaims
     span_id: str
-    responder: Responder
+    writer: ResponseWriter
 
 
 def as_api_error(error: Exception) -> ApiError:
@@ -54,18 +55,18 @@ def as_api_error(error: Exception) -> ApiError:
     return MeshFaultError(f"The gateway failed: {describe(error)}", status=500)
 
 
-def _stream(events: Events, reply: Reply, responder: Responder, delta: Delta) -> None:
-    if not responder.streaming:
-        responder.stream(events.begin(reply))
-    responder.stream(events.delta(reply, delta))
+def _stream(events: Events, reply: Reply, writer: ResponseWriter, delta: Delta) -> None:
+    if not writer.streaming:
+        writer.stream(events.begin(reply))
+    writer.stream(events.delta(reply, delta))
 
 
-class Calls:
+class CallHandler:
     def __init__(
         self,
         config: Config,
         store: TokenStore,
-        attempts: Attempts,
+        attempts: OpenAttempts,
         stop: Callable[[RollmeshError], None],
         observer: Observer,
     ) -> None:
@@ -75,21 +76,21 @@ class Calls:
         self._stop = stop
         self._observer = observer
 
-    async def serve(self, job: Job, origin: Origin) -> None:
+    async def serve(self, job: PendingCall, origin: Origin) -> None:
         """An error that comes before a stream's first event is raised, to be sent with its own status."""
-        responder = origin.responder
+        writer = origin.writer
         try:
             async with self._attempts.enter(origin.claims.attempt_id) as attempt:
                 exchange = self._exchange(job, origin, attempt)
                 with self._observer.call(exchange, origin.claims):
-                    last = await self._answer_and_record(job, exchange, responder)
+                    last = await self._answer_and_record(job, exchange, writer)
         except Exception as error:
-            if not (job.events and responder.streaming):
+            if not (job.events and writer.streaming):
                 raise
             last = job.events.fail(as_api_error(error))
-        await responder.finish(last)
+        await writer.finish(last)
 
-    def _exchange(self, job: Job, origin: Origin, attempt: Attempt) -> Exchange:
+    def _exchange(self, job: PendingCall, origin: Origin, attempt: OpenAttempt) -> Exchange:
         claims, reply = origin.claims, Reply.empty(origin.span_id, job.request.n)
         return Exchange(
             job.request,
@@ -98,37 +99,37 @@ class Calls:
             temperature=self._config.train.temperature if claims.training else self._config.eval.temperature,
             seeds=[derive_seed(claims.seed, number) for number in attempt.count_calls(job.request.n)],
             group_id=claims.group_id,
-            on_delta=partial(_stream, job.events, reply, origin.responder) if job.events else None,
+            on_delta=partial(_stream, job.events, reply, origin.writer) if job.events else None,
         )
 
-    async def _answer_and_record(self, job: Job, exchange: Exchange, responder: Responder) -> bytes:
+    async def _answer_and_record(self, job: PendingCall, exchange: Exchange, writer: ResponseWriter) -> bytes:
         """The end of the reply, which may be sent because its record is durable."""
         try:
             async with exchange.attempt.closing.block():
                 await job.answer(exchange)
-            if job.events and not responder.streaming:
-                responder.stream(job.events.begin(exchange.reply))
+            if job.events and not writer.streaming:
+                writer.stream(job.events.begin(exchange.reply))
             last = job.events.end(exchange.reply) if job.events else dumps(job.whole(exchange.reply))
         except asyncio.CancelledError:
             record(self._store, exchange, Call(status=gateway_pb2.CALL_STATUS_CANCELLED))
             raise
         except Exception as cause:
-            raise await self._record_failure(exchange, responder, cause) from cause
-        finished = Call(status=gateway_pb2.CALL_STATUS_FINISHED, response_bytes=responder.size + len(last))
+            raise await self._record_failure(exchange, writer, cause) from cause
+        finished = Call(status=gateway_pb2.CALL_STATUS_FINISHED, response_bytes=writer.size + len(last))
         await record(self._store, exchange, finished)
-        responder.recorded = True
+        writer.recorded = True
         return last
 
-    async def _record_failure(self, exchange: Exchange, responder: Responder, cause: Exception) -> ApiError:
+    async def _record_failure(self, exchange: Exchange, writer: ResponseWriter, cause: Exception) -> ApiError:
         closed = isinstance(cause, InterruptError)
         error = AttemptClosedError(exchange.attempt.id) if closed else as_api_error(cause)
         failed = isinstance(error, MeshFaultError)
         try:
             # A request that is simply refused was never a call.
-            if closed or failed or responder.streaming:
+            if closed or failed or writer.streaming:
                 status = gateway_pb2.CALL_STATUS_FAILED if failed else gateway_pb2.CALL_STATUS_CANCELLED
                 await record(self._store, exchange, Call(status=status, error=str(error)))
-                responder.recorded = True
+                writer.recorded = True
         finally:
             if isinstance(cause, RollmeshError):
                 self._stop(cause)

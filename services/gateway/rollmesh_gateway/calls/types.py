@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
 
+from rollmesh.json_types import Json
 from rollmesh.limits import MIB
 from rollmesh.records.calls import Tokens
 from rollmesh.v1.gateway_pb2 import Policy
-from rollmesh_gateway.calls.attempts import Attempt
-
-Json = dict[str, Any]
+from rollmesh_gateway.calls.attempts import OpenAttempt
 
 LARGE_REQUEST_BYTES = MIB // 4
 """Work on a larger request is done on a thread, since it would stall other calls."""
@@ -106,7 +105,7 @@ class Reply:
 class Exchange:
     request: Request
     reply: Reply
-    attempt: Attempt
+    attempt: OpenAttempt
     temperature: float
     seeds: list[int]
     """One for each choice."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rollmesh_gateway.calls.types import Json
+from rollmesh.json_types import Json
 from rollmesh_gateway.http.errors import ApiError
 
 _REASONING = "reasoning_content"

@@ -9,8 +9,9 @@ import orjson
 from pydantic import BaseModel, Field, ValidationError
 
 from rollmesh.errors import RollmeshError
-from rollmesh_gateway.calls.attempts import Attempt
-from rollmesh_gateway.calls.types import Delta, Exchange, Json, Request, ToolCall
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.attempts import OpenAttempt
+from rollmesh_gateway.calls.types import Delta, Exchange, Request, ToolCall
 from rollmesh_gateway.hosted.history import History, refuses_reasoning
 from rollmesh_gateway.hosted.provider import Provider
 from rollmesh_gateway.http.errors import ApiError
@@ -95,7 +96,7 @@ class HostedModel:
         self._provider = provider
         self._name = name
         self._policy_max_tokens = policy_max_tokens
-        self._histories: WeakKeyDictionary[Attempt, History] = WeakKeyDictionary()
+        self._histories: WeakKeyDictionary[OpenAttempt, History] = WeakKeyDictionary()
 
     async def count_tokens(self, request: Request) -> int:
         """An estimate, since chat completions have no way to count."""

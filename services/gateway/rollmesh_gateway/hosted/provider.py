@@ -14,8 +14,8 @@ import orjson
 
 from rollmesh.config.model import HostedConfig
 from rollmesh.errors import RollmeshError, UsageError, describe
+from rollmesh.json_types import Json
 from rollmesh.limits import REQUEST_BYTES
-from rollmesh_gateway.calls.types import Json
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
 
 _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 16.0, 120.0

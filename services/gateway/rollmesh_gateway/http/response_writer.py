@@ -12,7 +12,7 @@ from rollmesh.rpc.server import Context
 _MESSAGE_BYTES = 4 * MIB
 
 
-class Responder:
+class ResponseWriter:
     def __init__(self, context: Context) -> None:
         self.size = 0
         """The bytes of the body so far."""

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from rollmesh.json_types import Json
 from rollmesh.rpc.client import bearer_token
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
-from rollmesh_gateway.calls.attempts import Attempts
-from rollmesh_gateway.calls.handler import Calls, Job, Origin, as_api_error
-from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Exchange, Json, Model, Request
+from rollmesh_gateway.calls.attempts import OpenAttempts
+from rollmesh_gateway.calls.handler import CallHandler, Origin, PendingCall, as_api_error
+from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Exchange, Model, Request
 from rollmesh_gateway.http.dialects import anthropic, openai
 from rollmesh_gateway.http.dialects.base import Dialect, dumps, read_json
 from rollmesh_gateway.http.dialects.chat import ChatCompletions
@@ -20,7 +21,7 @@ from rollmesh_gateway.http.dialects.completions import Completions
 from rollmesh_gateway.http.dialects.responses.dialect import Responses
 from rollmesh_gateway.http.dialects.responses.references import REFERENCE, with_items
 from rollmesh_gateway.http.errors import ApiError, unsupported
-from rollmesh_gateway.http.response_writer import Responder
+from rollmesh_gateway.http.response_writer import ResponseWriter
 from rollmesh_gateway.store.token_store import TokenStore
 
 if TYPE_CHECKING:
@@ -53,30 +54,32 @@ class Models:
         return self.others.get(name, self.policy)
 
 
-class Api:
-    def __init__(self, signer: Signer, models: Models, calls: Calls, attempts: Attempts, store: TokenStore) -> None:
+class Routes:
+    def __init__(
+        self, signer: Signer, models: Models, calls: CallHandler, attempts: OpenAttempts, store: TokenStore
+    ) -> None:
         self._signer = signer
         self._models = models
         self._calls = calls
         self._attempts = attempts
         self._store = store
 
-    async def serve(self, headers: Mapping[str, Any], body: bytes, responder: Responder) -> None:
+    async def serve(self, headers: Mapping[str, Any], body: bytes, writer: ResponseWriter) -> None:
         method = headers.get("x-rollmesh-method", "POST")
         path = "/" + headers.get("x-rollmesh-path", "").partition("?")[0].strip("/")
         maker = anthropic if "anthropic-version" in headers or path.endswith(("/messages", _COUNT_TOKENS)) else openai
         try:
-            origin = Origin(self._claims(headers), _span_id(headers), responder)
+            origin = Origin(self._claims(headers), _span_id(headers), writer)
             if method == "GET" and (found := _MODELS.search(path)):
                 names = dict.fromkeys([self._models.policy_name, *self._models.others])
                 await self._reply(origin, maker.model_entry(unquote(found[1])) if found[1] else maker.model_list(names))
             else:
                 await self._route(method, path, body, origin)
         except Exception as cause:
-            if responder.ended:
+            if writer.ended:
                 raise
             error = as_api_error(cause)
-            await responder.finish(dumps(maker.error_body(error)), error.status)
+            await writer.finish(dumps(maker.error_body(error)), error.status)
 
     def _claims(self, headers: Mapping[str, Any]) -> AttemptClaims:
         caller = self._signer.verify(bearer_token(headers))
@@ -106,7 +109,7 @@ class Api:
     async def _reply(self, origin: Origin, answer: Json) -> None:
         """Send what gets no record. A closed attempt is refused even that."""
         await self._attempts.check(origin.claims.attempt_id)
-        await origin.responder.finish(dumps(answer))
+        await origin.writer.finish(dumps(answer))
 
     async def _dialect(self, route: str, body: bytes, origin: Origin) -> Dialect:
         """The request, with what it refers to in the attempt's earlier calls."""
@@ -117,12 +120,12 @@ class Api:
             dialect.follow(await self._store.calls(origin.claims.attempt_id))
         return dialect
 
-    def _completion(self, dialect: Dialect) -> Job:
+    def _completion(self, dialect: Dialect) -> PendingCall:
         request = dialect.request
         model = self._models.named(request.model)
-        return Job(request, model.complete, dialect.whole, dialect if request.stream else None)
+        return PendingCall(request, model.complete, dialect.whole, dialect if request.stream else None)
 
-    def _embedding(self, body: Json) -> Job:
+    def _embedding(self, body: Json) -> PendingCall:
         name = body.get("model")
         if not isinstance(name, str) or not (model := self._models.others.get(name)):
             message = "Embeddings come only from the models that the project lists under `model.others`."
@@ -132,7 +135,7 @@ class Api:
         async def embed(exchange: Exchange) -> None:
             answer.update(await model.embed(body, exchange))
 
-        return Job(Request(name), embed, lambda reply: answer)
+        return PendingCall(Request(name), embed, lambda reply: answer)
 
 
 async def _read(make: Callable[[Json], Dialect], body: bytes) -> Dialect:

@@ -1,17 +1,18 @@
 """Writes one choice's sampled tokens into the reply. The text is made from the ids, and never the other way round."""
 
-from rollmesh_gateway.calls.types import Choice, Delta, Exchange, Json, ToolCall
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Choice, Delta, Exchange, ToolCall
 from rollmesh_gateway.engines.base import Chunk
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt
-from rollmesh_gateway.text.detokenizer import Decoder
+from rollmesh_gateway.text.detokenizer import Detokenizer
 
 
-class Transcriber:
+class ReplyBuilder:
     def __init__(self, exchange: Exchange, choice: Choice, chat: ChatFormat, prompt: Prompt) -> None:
         self._exchange = exchange
         self._choice = choice
         self._chat = chat
-        self._decoder = Decoder(chat.tokenizer, exchange.request.stop)
+        self._decoder = Detokenizer(chat.tokenizer, exchange.request.stop)
         self._reader = chat.reader(exchange.request, prompt)
         self._token_by_token = exchange.request.stream or bool(exchange.request.stop)
 

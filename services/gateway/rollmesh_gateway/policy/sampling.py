@@ -14,15 +14,17 @@ from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Choice, Exchange, 
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError, MeshFaultError
 from rollmesh_gateway.interruption import InterruptError
-from rollmesh_gateway.policy.reply_builder import Transcriber
-from rollmesh_gateway.policy.weight_gate import Weights
+from rollmesh_gateway.policy.reply_builder import ReplyBuilder
+from rollmesh_gateway.policy.weight_gate import WeightGate
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt
 from rollmesh_gateway.text.grammar import schema_for
 from rollmesh_gateway.text.prompt_encoder import PieceCache
 
 
 class PolicyModel:
-    def __init__(self, engine: Engine, weights: Weights, chat: ChatFormat, max_tokens: int, devices: list[str]) -> None:
+    def __init__(
+        self, engine: Engine, weights: WeightGate, chat: ChatFormat, max_tokens: int, devices: list[str]
+    ) -> None:
         self.weights = weights
         self.devices = devices
         self.sampling = Stopwatch()
@@ -87,7 +89,7 @@ class PolicyModel:
     async def _sample(
         self, exchange: Exchange, choice: Choice, prompt: Prompt, ids: list[int], sampling: Sampling
     ) -> None:
-        transcriber = Transcriber(exchange, choice, self._chat, prompt)
+        builder = ReplyBuilder(exchange, choice, self._chat, prompt)
         seed = exchange.seeds[choice.index]
         while not choice.finish_reason:
             done = len(choice.ids)
@@ -95,10 +97,10 @@ class PolicyModel:
                 sampling, max_tokens=sampling.max_tokens - done, seed=derive_seed(seed, done) if done else seed
             )
             with suppress(InterruptError):
-                await self._sample_until_update(exchange, choice, transcriber, ids + choice.ids, rest)
+                await self._sample_until_update(exchange, choice, builder, ids + choice.ids, rest)
 
     async def _sample_until_update(
-        self, exchange: Exchange, choice: Choice, transcriber: Transcriber, ids: list[int], sampling: Sampling
+        self, exchange: Exchange, choice: Choice, builder: ReplyBuilder, ids: list[int], sampling: Sampling
     ) -> None:
         room = sampling.max_tokens
         async with (
@@ -113,7 +115,7 @@ class PolicyModel:
                     if chunk.ids and policy not in choice.policies:
                         choice.policies.append(policy)
                     room -= len(chunk.ids)
-                    transcriber.add(chunk if chunk.finish or room > 0 else replace(chunk, finish="length"))
+                    builder.add(chunk if chunk.finish or room > 0 else replace(chunk, finish="length"))
                     if choice.finish_reason:
                         return
         raise EngineError("its reply broke off before the end")

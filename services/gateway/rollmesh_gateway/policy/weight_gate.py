@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 _STREAM = "unix:"
 
 
-class Weights:
+class WeightGate:
     def __init__(self, engine: Engine, store: TokenStore) -> None:
         self.updating = Interrupter()
         """Cuts short the sampling that can go on with other weights."""

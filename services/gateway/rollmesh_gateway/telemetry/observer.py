@@ -11,11 +11,12 @@ import orjson
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from rollmesh.config import Config
+from rollmesh.json_types import Json
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.telemetry import spans
 from rollmesh.telemetry.collector import new_span
 from rollmesh_gateway.calls.attempts import AttemptClosedError
-from rollmesh_gateway.calls.types import Exchange, Json
+from rollmesh_gateway.calls.types import Exchange
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
 from rollmesh_gateway.telemetry import metrics
 

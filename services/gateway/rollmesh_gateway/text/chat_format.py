@@ -9,12 +9,13 @@ import numpy as np
 
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
+from rollmesh.json_types import Json
 from rollmesh.records.calls import Tokens
-from rollmesh_gateway.calls.types import Json, Request
+from rollmesh_gateway.calls.types import Request
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError
 from rollmesh_gateway.text.messages import for_template, with_system_as_user, with_tools_as_text
-from rollmesh_gateway.text.prompt_encoder import Encoder, PieceCache
-from rollmesh_gateway.text.reply_parser import END_THINK, THINK, Reader, State
+from rollmesh_gateway.text.prompt_encoder import PieceCache, PromptEncoder
+from rollmesh_gateway.text.reply_parser import END_THINK, THINK, ReplyParser, State
 from rollmesh_gateway.text.template import ChatTemplate
 from rollmesh_gateway.text.tokenizer import BREAK, Tokenizer
 from rollmesh_gateway.text.tool_families import RendererSyntax, find_syntax
@@ -51,7 +52,9 @@ class ChatFormat:
         # Some tokenizers do not mark the tokens that start and end a turn as special.
         turn_tokens = {token for token in tokenizer.added_tokens if token.strip() and token in sample}
         turn_tokens -= {THINK, END_THINK}
-        self._encoder = Encoder(tokenizer, (tokenizer.special_tokens - {THINK, END_THINK}) | turn_tokens, turn_tokens)
+        self._encoder = PromptEncoder(
+            tokenizer, (tokenizer.special_tokens - {THINK, END_THINK}) | turn_tokens, turn_tokens
+        )
 
         syntax = find_syntax(model, self._template, tokenizer)
         self.tools_as_text = syntax is None or not self._template.takes_tools
@@ -98,7 +101,7 @@ class ChatFormat:
             messages = with_system_as_user(messages, keep_first=template.takes_system)
         return messages, tools
 
-    def reader(self, request: Request, prompt: Prompt) -> Reader:
+    def reader(self, request: Request, prompt: Prompt) -> ReplyParser:
         tools = [] if request.tool_choice == "none" else request.tools
         constrained = request.json_schema is not None or request.tool_choice == "required"
         prompt_end: Any = prompt.ids[-_PROMPT_END:]
@@ -112,11 +115,11 @@ class ChatFormat:
             return self._syntax.parse(text, ids, prompt_end, tools)
 
         if request.prompt is not None or (constrained and not tools):
-            return Reader("content", None, parse)
+            return ReplyParser("content", None, parse)
         if constrained or self._syntax.opener is None:
-            return Reader("calls", None, parse)
+            return ReplyParser("calls", None, parse)
         state: State = "content" if not self._thinks else "reasoning" if prompt.opens_reasoning else "start"
-        return Reader(state, self._syntax.opener if tools else None, parse)
+        return ReplyParser(state, self._syntax.opener if tools else None, parse)
 
 
 def _template_source(model: ModelConfig, tokenizer: Tokenizer) -> str:

@@ -20,7 +20,7 @@ def unfinished(text: str, markers: Sequence[str]) -> int:
     return longest
 
 
-class Decoder:
+class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from rollmesh_gateway.calls.types import Json, Request
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Request
 
 
 def schema_for(request: Request) -> Json | None:

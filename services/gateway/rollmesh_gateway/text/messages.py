@@ -1,11 +1,9 @@
 """Fitting a conversation to what a chat template can express, so that nothing in it is lost."""
 
 import json
-from typing import Any
 
+from rollmesh.json_types import Json
 from rollmesh_gateway.text.tool_syntax import parse_object
-
-Json = dict[str, Any]
 
 _TOOL_INSTRUCTIONS = """\
 You can call these tools, each described by a JSON object:

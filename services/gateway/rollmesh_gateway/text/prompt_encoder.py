@@ -33,7 +33,7 @@ class PieceCache:
         return ids
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, control_tokens: Collection[str], turn_tokens: Collection[str]) -> None:
         """An agent cannot spell `control_tokens`. A prompt is cached in pieces that begin with `turn_tokens`."""
         self._tokenizer = tokenizer

@@ -14,7 +14,7 @@ THINK, END_THINK = "<think>", "</think>"
 State = Literal["start", "reasoning", "content", "calls"]
 
 
-class Reader:
+class ReplyParser:
     def __init__(self, state: State, opener: str | None, parse: Callable[[str, Sequence[int]], Parsed]) -> None:
         """Only from `start` can reasoning begin. Text from `opener` on goes to `parse`; with None, all is content."""
         self._state = state

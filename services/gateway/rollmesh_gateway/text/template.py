@@ -12,7 +12,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-Json = dict[str, Any]
+from rollmesh.json_types import Json
 
 _QUESTION = {"role": "user", "content": "probe_question"}
 _ANSWER = {"role": "assistant", "content": "probe_answer"}

@@ -6,9 +6,10 @@ from typing import Any
 
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe, needs_extra
+from rollmesh.json_types import Json
 from rollmesh_gateway.text.template import ChatTemplate
 from rollmesh_gateway.text.tokenizer import Tokenizer
-from rollmesh_gateway.text.tool_syntax import BareJson, Hermes, Json, Parsed, Syntax, written_call
+from rollmesh_gateway.text.tool_syntax import BareJson, Hermes, Parsed, Syntax, written_call
 
 log = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from rollmesh.json_types import Json
 from rollmesh.limits import JSON_DEPTH
 
-Json = dict[str, Any]
 # Arguments come back inside a later request, which must still be within the limit.
 _ARGUMENT_DEPTH = JSON_DEPTH - 10
 

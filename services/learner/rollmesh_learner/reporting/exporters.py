@@ -13,14 +13,14 @@ from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.reporting.step_trace import step_spans
 from rollmesh_learner.reporting.usage import measuring_usage
 from rollmesh_learner.reporting.wandb_log import WandbLog
-from rollmesh_learner.rollouts.client import Group, Rollouts
+from rollmesh_learner.rollouts.client import Group, RolloutClient
 
 if TYPE_CHECKING:
     from rollmesh.telemetry.exporter import Collector
 
 
 @dataclass(frozen=True)
-class Monitors:
+class Exporters:
     progress: Progress
     collector: "Collector | None"
     wandb: WandbLog | None
@@ -41,12 +41,12 @@ class Monitors:
 
 
 @contextlib.asynccontextmanager
-async def open_monitors(config: Config, rollouts: Rollouts, progress: Progress) -> AsyncIterator[Monitors]:
+async def open_monitors(config: Config, rollouts: RolloutClient, progress: Progress) -> AsyncIterator[Exporters]:
     wandb = WandbLog(config, config.wandb, rollouts, progress.notify) if config.wandb else None
     with open_collector(config.run.dir.name) as collector:
         try:
             async with measuring_usage(config, rollouts.gateway, progress):
-                yield Monitors(progress, collector, wandb)
+                yield Exporters(progress, collector, wandb)
         finally:
             if wandb:
                 await wandb.close()

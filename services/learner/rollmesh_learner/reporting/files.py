@@ -18,7 +18,7 @@ METRICS = "metrics.jsonl"
 VALIDATION = "validation.jsonl"
 
 
-class Journal:
+class RunFiles:
     def __init__(self, folder: RunFolder, step: int) -> None:
         """Go on after a step. What a crash left of later ones is dropped."""
         self._folder = folder

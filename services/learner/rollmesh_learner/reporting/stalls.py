@@ -8,14 +8,14 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollmesh.rpc.client import Peer, connect
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh_learner.reporting.progress import Progress
-from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.client import RolloutClient
 
 _ANSWER_SECONDS = 5
 
 
-async def report_stalls(mesh: Mesh, rollouts: Rollouts, progress: Progress) -> None:
+async def report_stalls(mesh: ServiceContext, rollouts: RolloutClient, progress: Progress) -> None:
     """For ever. The longer a stall lasts, the more rarely it is mentioned."""
     patience = mesh.config.mesh.stall_seconds
     while True:
@@ -25,7 +25,7 @@ async def report_stalls(mesh: Mesh, rollouts: Rollouts, progress: Progress) -> N
         await asyncio.sleep(min(idle, 10 * patience) if idle >= patience else patience - idle)
 
 
-async def _cause(mesh: Mesh, rollouts: Rollouts, phase: str) -> str | None:
+async def _cause(mesh: ServiceContext, rollouts: RolloutClient, phase: str) -> str | None:
     if phase == "paused":
         return None
     try:

@@ -12,7 +12,7 @@ from rollmesh.records.calls import last_conversation, read_calls, trainable
 from rollmesh.records.text import message_text
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_learner.reporting.files import Line, scalars
-from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.client import RolloutClient
 
 _BACKLOG = 1000
 _SECONDS_TO_CLOSE = 60
@@ -23,7 +23,7 @@ _SHARED_SETTINGS: Any = {"model": {"name"}, "train": True, "algorithm": True, "e
 
 
 class WandbLog:
-    def __init__(self, config: Config, settings: WandbConfig, rollouts: Rollouts, notify: Callable[[str], None]):
+    def __init__(self, config: Config, settings: WandbConfig, rollouts: RolloutClient, notify: Callable[[str], None]):
         self._config = config
         self._settings = settings
         self._rollouts = rollouts

@@ -41,7 +41,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Rollouts:
+class RolloutClient:
     run_id: str
     scheduler: SchedulerServiceStub
     gateway: GatewayServiceStub

@@ -11,7 +11,7 @@ from rollmesh.config.train import TrainConfig
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_learner.reporting.progress import Progress
-from rollmesh_learner.rollouts.client import Group, Rollouts
+from rollmesh_learner.rollouts.client import Group, RolloutClient
 from rollmesh_learner.run.state import RunState, Slot
 
 
@@ -22,13 +22,13 @@ class Collected:
     """How many were dropped as too old, and run again."""
 
 
-class Feed:
+class TaskQueue:
     """Keeps `max_staleness + 1` steps' worth of groups in flight, and always serves the earliest submitted first.
 
     So a slow group has that many steps to finish in, and is then waited for. None grows too old, and none starves.
     """
 
-    def __init__(self, config: TrainConfig, tasks: Tasks, rollouts: Rollouts, state: RunState, progress: Progress):
+    def __init__(self, config: TrainConfig, tasks: Tasks, rollouts: RolloutClient, state: RunState, progress: Progress):
         self._config = config
         self._tasks = tasks
         self._rollouts = rollouts

@@ -6,14 +6,14 @@ from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.reporting.rewards import Scores
-from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.client import RolloutClient
 
 # Enough to keep many runners busy, without a large set ever being in memory whole.
 _GROUPS_IN_FLIGHT = 1024
 
 
 async def validate(
-    config: Config, split: str, tasks: Tasks, rollouts: Rollouts, progress: Progress, step: int, policy_id: str
+    config: Config, split: str, tasks: Tasks, rollouts: RolloutClient, progress: Progress, step: int, policy_id: str
 ) -> Scores:
     """The weights must not change meanwhile."""
     settings = config.eval

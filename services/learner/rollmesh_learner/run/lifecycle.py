@@ -11,10 +11,10 @@ from rollmesh.datasets import Tasks
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.runtime.processes import first_of
 from rollmesh_learner.backends.threaded import ThreadedBackend
-from rollmesh_learner.reporting.exporters import Monitors
-from rollmesh_learner.reporting.files import Journal
+from rollmesh_learner.reporting.exporters import Exporters
+from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
-from rollmesh_learner.rollouts.client import Rollouts
+from rollmesh_learner.rollouts.client import RolloutClient
 from rollmesh_learner.rollouts.validation import validate
 from rollmesh_learner.run.checkpoints import Checkpoints
 from rollmesh_learner.run.controls import Controls
@@ -33,13 +33,13 @@ class Run:
     config: Config
     validation_sets: Mapping[str, Tasks]
     state: RunState
-    rollouts: Rollouts
+    rollouts: RolloutClient
     backend: ThreadedBackend
     checkpoints: Checkpoints
-    journal: Journal
+    files: RunFiles
     progress: Progress
     controls: Controls
-    monitors: Monitors
+    exporters: Exporters
 
     async def unless_stopped(self, work: Awaitable[T]) -> T:
         async def stopped() -> T:
@@ -64,13 +64,13 @@ class Run:
     async def validate(self) -> None:
         step, policy_id = self.state.step, self.state.lineage[-1]
         for split, tasks in self.validation_sets.items():
-            if not self.journal.has_validation(split, step):
+            if not self.files.has_validation(split, step):
                 with self.progress.phase("validating"):
                     work = validate(self.config, split, tasks, self.rollouts, self.progress, step, policy_id)
                     scores = await self.unless_stopped(work)
-                self.journal.validation({"step": step, "split": split, **scores.as_json()})
-                self.progress.validated(self.journal.validations[-1])
-                self.monitors.validation(self.journal.validations[-1])
+                self.files.validation({"step": step, "split": split, **scores.as_json()})
+                self.progress.validated(self.files.validations[-1])
+                self.exporters.validation(self.files.validations[-1])
                 for problem in scores.problems():
                     self.progress.notify(problem)
 
@@ -100,7 +100,7 @@ class Run:
     async def finish(self, complete: bool) -> None:
         await self._let_go()
         saved = self.checkpoints.steps()
-        self.journal.summarise(
+        self.files.summarise(
             await self.rollouts.counts(),
             steps=self.state.step,
             complete=complete,
@@ -139,6 +139,6 @@ class Run:
         return self.checkpoints.steps()[-latest:] + ([] if best is None else [best])
 
     def _best(self) -> int | None:
-        scores = self.journal.validation_scores()
+        scores = self.files.validation_scores()
         validated = [step for step in self.checkpoints.steps() if step in scores]
         return max(validated, key=lambda step: (scores[step], step), default=None)

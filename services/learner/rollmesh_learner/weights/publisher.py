@@ -33,7 +33,7 @@ PROBE = [113, 101, 94, 80, 93, 99, 120, 106, 84, 110, 97, 89]
 _LINEAGE_KEPT = 1000
 
 
-class Policy:
+class WeightPublisher:
     def __init__(
         self,
         config: Config,
@@ -51,7 +51,7 @@ class Policy:
         self._served: pb.UpdateWeightsRequest | None = None
         self._one_request = asyncio.Lock()
 
-    async def insist(self, seconds: float) -> None:
+    async def keep_published(self, seconds: float) -> None:
         """For ever, repeat the last update. It costs nothing, unless a restarted gateway is left with no weights."""
         while True:
             await asyncio.sleep(seconds)

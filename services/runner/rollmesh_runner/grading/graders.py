@@ -10,7 +10,7 @@ from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.config.grader import GraderConfig
 from rollmesh.graders import Transcript
-from rollmesh_runner.grading.pool import Pool
+from rollmesh_runner.grading.pool import WorkerPool
 from rollmesh_runner.grading.wire import Traits, Verdict
 
 
@@ -31,7 +31,7 @@ class Graders:
         self._graders = config.grader
         self._labels = _labels(config.grader)
         self._slots = [asyncio.Semaphore(grader.concurrency) for grader in config.grader]
-        self._pool = Pool(config.grader, config.project)
+        self._pool = WorkerPool(config.grader, config.project)
         self._traits: list[Traits] = []
 
     async def __aenter__(self) -> Self:

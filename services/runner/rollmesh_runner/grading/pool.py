@@ -17,7 +17,7 @@ _PATIENCE_SECONDS = 0.25
 _QUICK_SECONDS = 0.02
 
 
-class Pool:
+class WorkerPool:
     """A plain grader has a worker to itself while it runs. Async graders share one, until that goes wrong."""
 
     def __init__(self, graders: list[GraderConfig], project: Path) -> None:

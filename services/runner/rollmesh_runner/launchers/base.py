@@ -10,7 +10,7 @@ from rollmesh.v1 import scheduler_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Job:
+class AgentSpec:
     """One attempt, as a launcher gets it. Nothing here holds a hidden field."""
 
     agent_credential: str
@@ -25,7 +25,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Ending:
+class AgentResult:
     """How an agent ended."""
 
     failure: pb.Result = field(default_factory=pb.Result)
@@ -44,7 +44,7 @@ class Launcher(Protocol):
     def adopted(self) -> Sequence[str]:
         """The attempts of an earlier runner of the same name whose agents are still there."""
 
-    async def run(self, job: Job, time_limit: TimeLimit) -> Ending:
+    async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         """Run an agent, or go on with an adopted one. When this returns or is cancelled, all of it has ended."""
 
     async def watch(self) -> None:

@@ -16,8 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.rpc import logins
-from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc import logins, remote_terms
 from rollmesh.rpc.addresses import host_of, is_loopback
 from rollmesh.rpc.client import Peer, bearer, connect
 from rollmesh.rpc.credentials import TOKEN_VARIABLE, Role
@@ -63,7 +62,7 @@ class Trainer:
             scheduler = SchedulerServiceStub(channel)
             token = await self._runner_token(scheduler, login.token)
             request = pb.RegisterRunnerRequest(
-                runner=self.runner, protocol=contract.PROTOCOL, session=session, terms=contract.terms(config)
+                runner=self.runner, protocol=remote_terms.PROTOCOL, session=session, terms=remote_terms.terms(config)
             )
             registered = await scheduler.RegisterRunner(request, metadata=bearer(token), timeout=_ANSWER_SECONDS)
             run = await scheduler.GetRun(pb.GetRunRequest(), metadata=bearer(token), timeout=_ANSWER_SECONDS)

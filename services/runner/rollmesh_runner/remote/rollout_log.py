@@ -4,10 +4,10 @@ import json
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from rollmesh.client.views import Attempt, RolloutDetail, log_lines
+from rollmesh.json_types import Json
 from rollmesh.records.calls import read_calls
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
@@ -15,10 +15,8 @@ from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_runner.remote.connection import Say
 
-Json = dict[str, Any]
 
-
-class Episodes:
+class RolloutLog:
     """An episode is an attempt that this runner saw to its end, well or badly."""
 
     def __init__(self, say: Say, folder: Path | None) -> None:

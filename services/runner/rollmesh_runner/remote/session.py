@@ -14,22 +14,22 @@ from rollmesh.runtime.processes import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
-from rollmesh_runner.attempt import Attempts
+from rollmesh_runner.attempt import AttemptRunner
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.local.launcher import local_launcher
 from rollmesh_runner.leasing import Leasing
 from rollmesh_runner.remote.connection import Membership, Trainer
-from rollmesh_runner.remote.rollout_log import Episodes
+from rollmesh_runner.remote.rollout_log import RolloutLog
 
 _SECONDS_TO_LEAVE = 5
 _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
 
 
-async def serve(config: Config, trainer: Trainer, episodes: Episodes) -> None:
+async def serve(config: Config, trainer: Trainer, rollout_log: RolloutLog) -> None:
     async with Graders(config) as graders:
         while True:
             try:
-                await _work(config, trainer, await trainer.join(config), graders, episodes)
+                await _work(config, trainer, await trainer.join(config), graders, rollout_log)
             except grpc.aio.AioRpcError as error:
                 if not trainer.may_retry(error):
                     kind = UsageError if error.code().name in _REFUSALS else RollmeshError
@@ -37,8 +37,10 @@ async def serve(config: Config, trainer: Trainer, episodes: Episodes) -> None:
             await asyncio.sleep(0.5)
 
 
-async def _work(config: Config, trainer: Trainer, member: Membership, graders: Graders, episodes: Episodes) -> None:
-    private = [episodes.folder] if episodes.folder else []
+async def _work(
+    config: Config, trainer: Trainer, member: Membership, graders: Graders, rollout_log: RolloutLog
+) -> None:
+    private = [rollout_log.folder] if rollout_log.folder else []
     async with (
         connect(member.scheduler, member.token) as scheduler_channel,
         connect(member.gateway) as gateway_channel,
@@ -46,8 +48,10 @@ async def _work(config: Config, trainer: Trainer, member: Membership, graders: G
         local_launcher(config, member.scheduler, member.gateway, member.token, private) as launcher,
     ):
         gateway = GatewayServiceStub(gateway_channel)
-        attempts = Attempts(config, scheduler, gateway, launcher, graders, functools.partial(episodes.note, gateway))
-        run_attempt = functools.partial(episodes.timed, attempts.run)
+        attempts = AttemptRunner(
+            config, scheduler, gateway, launcher, graders, functools.partial(rollout_log.note, gateway)
+        )
+        run_attempt = functools.partial(rollout_log.timed, attempts.run)
         leasing = Leasing(trainer.runner, config.runner.concurrency, scheduler, run_attempt, member.session)
         trainer.say(f"Joined {trainer.address} as {trainer.runner}.")
         await first_of(launcher.watch(), leasing.work(member.registered), _tell_outages(scheduler_channel, trainer))

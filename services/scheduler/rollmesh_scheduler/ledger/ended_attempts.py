@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Ending:
+class EndedAttempt:
     attempt: Row
     """As it was while it ran."""
     result: pb.Result
@@ -21,11 +21,11 @@ class Ending:
     retried: bool
 
 
-def note(db: sa.Connection, ending: Ending) -> None:
+def note(db: sa.Connection, ending: EndedAttempt) -> None:
     db.info.get(__name__, []).append(ending)
 
 
-def noting(work: Callable[[sa.Connection], T], ended: list[Ending]) -> Callable[[sa.Connection], T]:
+def noting(work: Callable[[sa.Connection], T], ended: list[EndedAttempt]) -> Callable[[sa.Connection], T]:
     """The same work, which also leaves its endings in the list."""
 
     def run(db: sa.Connection) -> T:

@@ -11,8 +11,7 @@ from rollmesh import limits
 from rollmesh.rpc.client import RefusalError
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.ledger import ended_attempts as endings
-from rollmesh_scheduler.ledger import rows
+from rollmesh_scheduler.ledger import ended_attempts, rows
 from rollmesh_scheduler.ledger.rows import ATTEMPTS, LEASED, ROLLOUTS, Phase, Row
 from rollmesh_scheduler.ledger.tables import attempts, groups, rollouts, tasks
 
@@ -123,7 +122,7 @@ def cancel(db: sa.Connection, rollout_id: str, now: float) -> None:
     if rollout.state == pb.ROLLOUT_STATE_RUNNING:
         attempt = rows.attempt(db, f"{rollout.id}.{rollout.attempts}")
         _close(db, attempt, result, now)
-        endings.note(db, endings.Ending(attempt, result, now, retried=False))
+        ended_attempts.note(db, ended_attempts.EndedAttempt(attempt, result, now, retried=False))
     if rollout.state in (pb.ROLLOUT_STATE_QUEUED, pb.ROLLOUT_STATE_RUNNING):
         _settle(db, rollout, pb.ROLLOUT_STATE_CANCELLED, result)
     elif rollout.state != pb.ROLLOUT_STATE_CANCELLED:
@@ -148,7 +147,7 @@ def lost(db: sa.Connection) -> list[str]:
     return list(db.scalars(sa.select(attempts.c.id).where(attempts.c.phase == int(Phase.LOST))))
 
 
-def bury(db: sa.Connection, attempt_ids: Sequence[str]) -> None:
+def mark_closed(db: sa.Connection, attempt_ids: Sequence[str]) -> None:
     db.execute(attempts.update().where(attempts.c.id.in_(attempt_ids)).values(phase=int(Phase.ENDED)))
 
 
@@ -160,7 +159,7 @@ def _end(db: sa.Connection, attempt: Row, result: pb.Result, now: float, **kept:
     _close(db, attempt, result, now, **kept)
     rollout = rows.rollout(db, attempt.rollout_id)
     retried = result.fault == pb.FAULT_INFRASTRUCTURE and rollout.attempts < rollout.attempts_allowed
-    endings.note(db, endings.Ending(attempt, result, now, retried))
+    ended_attempts.note(db, ended_attempts.EndedAttempt(attempt, result, now, retried))
     if retried:
         rows.update_rollout(db, rollout.id, state=pb.ROLLOUT_STATE_QUEUED)
     else:

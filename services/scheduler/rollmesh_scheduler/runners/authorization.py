@@ -11,14 +11,14 @@ from rollmesh.runtime.database import Database
 from rollmesh.telemetry import spans
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.tables import attempts
-from rollmesh_scheduler.runners.registry import Roster, token_of
+from rollmesh_scheduler.runners.registry import RunnerRegistry, token_of
 
 
 class Ownership:
     """An attempt's runner never changes, so these checks need not share a transaction with what they guard."""
 
-    def __init__(self, roster: Roster, database: Database) -> None:
-        self._roster = roster
+    def __init__(self, registry: RunnerRegistry, database: Database) -> None:
+        self._registry = registry
         self._db = database
 
     async def check(self, caller: Caller, attempt_id: str) -> None:
@@ -26,7 +26,7 @@ class Ownership:
             return
         if not (runner := (await self._own(caller, attempts.c.id, [attempt_id])).get(attempt_id)):
             raise RefusalError(grpc.StatusCode.PERMISSION_DENIED, f"attempt {attempt_id} is not this runner's")
-        if not self._roster.is_current(runner):
+        if not self._registry.is_current(runner):
             raise rows.over(attempt_id)
 
     async def own_attempts(self, caller: Caller, attempt_ids: Sequence[str]) -> list[str]:
@@ -34,10 +34,10 @@ class Ownership:
 
     async def own_spans(self, caller: Caller, request: spans.ExportRequest) -> spans.ExportRequest:
         """The request, without the spans of other runners' attempts."""
-        if caller.role == Role.SIDECAR and self._roster.has_tokens:
+        if caller.role == Role.SIDECAR and self._registry.has_tokens:
             # A revoked runner still holds the credentials of its leases.
             attempt = await self._db.run(lambda db: rows.attempt(db, caller.attempt.attempt_id))
-            self._roster.check_token(token_of(attempt.runner))
+            self._registry.check_token(token_of(attempt.runner))
         if caller.issued_as:
             traces = {span.trace_id.hex() for _, span in spans.each_span(request)}
             own = await self._own(caller, attempts.c.trace_id, list(traces))

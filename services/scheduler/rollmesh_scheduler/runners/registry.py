@@ -15,10 +15,10 @@ from dataclasses import asdict, dataclass, replace
 import grpc
 import sqlalchemy as sa
 
-from rollmesh.rpc import remote_terms as contract
+from rollmesh.rpc import remote_terms
 from rollmesh.rpc.client import RefusalError
 from rollmesh.rpc.credentials import Caller, Role
-from rollmesh.runtime.context import Mesh
+from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.database import Database
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger.tables import runners, tokens
@@ -44,16 +44,16 @@ class _Runner:
     terms_json: str
 
 
-class Roster:
+class RunnerRegistry:
     """Checks read memory alone. A refusal takes hold there first, so no transaction that follows it can miss it."""
 
-    def __init__(self, mesh: Mesh, database: Database) -> None:
+    def __init__(self, mesh: ServiceContext, database: Database) -> None:
         self._config = mesh.config
         self._signer = mesh.signer
         self._db = database
         self._tokens: dict[str, _Token] = {}
         self._runners: dict[str, _Runner] = {}
-        self._terms = contract.terms(mesh.config)
+        self._terms = remote_terms.terms(mesh.config)
         # When either changes, as on a resume, a runner's sidecar and its attempts' credentials are of no more use.
         self._mesh = _digest(f"{mesh.config.mesh.gateway} {mesh.admin_token}")
 
@@ -110,11 +110,11 @@ class Roster:
     async def admit(self, caller: Caller, request: pb.RegisterRunnerRequest) -> None:
         if not caller.issued_as:
             return
-        if request.protocol != contract.PROTOCOL:
-            versions = f"this runner speaks protocol {request.protocol}, and the trainer {contract.PROTOCOL}"
+        if request.protocol != remote_terms.PROTOCOL:
+            versions = f"this runner speaks protocol {request.protocol}, and the trainer {remote_terms.PROTOCOL}"
             raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, f"{versions}: install the same Rollmesh on both")
         # The project may have been edited on both sides since the run began.
-        self._terms = contract.terms(self._config)
+        self._terms = remote_terms.terms(self._config)
         name = full_name(caller, _checked(request.runner))
         runner = _Runner(name, _checked(request.session), self._mesh, json.dumps(dict(request.terms)))
         self._check_terms(runner)
@@ -147,7 +147,7 @@ class Roster:
         return [runner.name]
 
     def _check_terms(self, runner: _Runner) -> None:
-        if found := contract.differences(self._terms, json.loads(runner.terms_json), self._config.runner.same_code):
+        if found := remote_terms.differences(self._terms, json.loads(runner.terms_json), self._config.runner.same_code):
             message = f"this runner's project is not the trainer's: {'; '.join(found)}"
             raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, message[:2000])
 

@@ -7,7 +7,7 @@ from prometheus_client import Counter, Gauge, Histogram
 from rollmesh.rpc.client import RefusalError
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS, BoundedLabel, new_registry, page_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.ledger.ended_attempts import Ending
+from rollmesh_scheduler.ledger.ended_attempts import EndedAttempt
 
 _REGISTRY = new_registry()
 _ROLLOUTS = Gauge("rollmesh_rollouts", "The ledger's rollouts.", ["state"], registry=_REGISTRY)
@@ -31,7 +31,7 @@ for _name in ("lease_expired", "mesh_error", "runner_restarted", "unsealed"):
     _RETRIES.labels(_name)
 
 
-def count(ending: Ending) -> None:
+def count(ending: EndedAttempt) -> None:
     result = ending.result
     _ATTEMPTS.labels(_outcome(result)).inc()
     _SECONDS.observe(max(ending.time - ending.attempt.start_time, 0))

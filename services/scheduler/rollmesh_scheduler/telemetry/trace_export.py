@@ -14,7 +14,7 @@ from rollmesh.errors import describe
 from rollmesh.runtime.database import Database
 from rollmesh.telemetry import spans as otlp
 from rollmesh.telemetry.collector import new_span, open_collector
-from rollmesh_scheduler.ledger.ended_attempts import Ending
+from rollmesh_scheduler.ledger.ended_attempts import EndedAttempt
 from rollmesh_scheduler.ledger.rows import Row
 from rollmesh_scheduler.ledger.tables import spans
 
@@ -31,27 +31,27 @@ _MESH_SERVICES = {"scheduler", "gateway", "learner", "runner", "sidecar", "envoy
 
 
 @contextlib.asynccontextmanager
-async def copying(database: Database, run: str) -> AsyncIterator[Callable[[Ending], None]]:
+async def copying(database: Database, run: str) -> AsyncIterator[Callable[[EndedAttempt], None]]:
     """Yields what to tell of each ending."""
     with open_collector(run) as collector:
         if not collector:
             yield lambda _: None
             return
-        copier = _Copier(database, collector)
-        task = asyncio.create_task(copier.run())
+        exporter = _TraceExporter(database, collector)
+        task = asyncio.create_task(exporter.run())
         try:
-            yield copier.waiting.append
+            yield exporter.waiting.append
         finally:
             task.cancel()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(copier.copy(len(copier.waiting)), _SECONDS_TO_CLOSE)
+                await asyncio.wait_for(exporter.copy(len(exporter.waiting)), _SECONDS_TO_CLOSE)
 
 
-class _Copier:
+class _TraceExporter:
     def __init__(self, database: Database, collector: "Collector") -> None:
         self._db = database
         self._collector = collector
-        self.waiting: deque[Ending] = deque(maxlen=_BACKLOG)
+        self.waiting: deque[EndedAttempt] = deque(maxlen=_BACKLOG)
 
     async def run(self) -> None:
         while True:
@@ -69,7 +69,7 @@ class _Copier:
             for _ in endings:
                 self.waiting.popleft()
 
-    async def _copy(self, endings: Sequence[Ending]) -> None:
+    async def _copy(self, endings: Sequence[EndedAttempt]) -> None:
         query = sa.select(spans).where(spans.c.attempt_id.in_([ending.attempt.id for ending in endings]))
         stored = await self._db.run(lambda db: db.execute(query).all())
         for row in stored:
@@ -89,7 +89,7 @@ def _marked(row: Row) -> tuple[str, Span]:
     return "agent" if row.service in _MESH_SERVICES or not row.service else row.service, span
 
 
-def _root(ending: Ending) -> Span:
+def _root(ending: EndedAttempt) -> Span:
     """For an attempt whose runner never reported."""
     attempt = ending.attempt
     span = new_span("attempt", attempt.trace_id, "", int(attempt.start_time * 1e9), int(ending.time * 1e9))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rollmesh.models.tree_attention.interface import Keys, take
-from rollmesh.models.tree_attention.masked import Block
+from rollmesh.models.tree_attention.masked import MaskedBlock
 
 # From this many queries on, the kernel uses its largest tiles.
 _MANY_QUERIES = 768
@@ -22,7 +22,9 @@ def can_split(query: Tensor, value: Tensor) -> bool:
     return has_kernel and query.is_cpu and query.shape[3] == value.shape[3]
 
 
-def split_attention(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float | None) -> Tensor:
+def split_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[MaskedBlock], scale: float | None
+) -> Tensor:
     """Tensors are [1, heads, tokens, head size]."""
     # The kernel takes it for granted that a head's numbers lie side by side.
     query, key, value = (states if states.stride(3) == 1 else states.contiguous() for states in (query, key, value))
@@ -35,7 +37,7 @@ class _Split(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], scale: float | None
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[MaskedBlock], scale: float | None
     ) -> Tensor:
         query = _grouped(query, key)
         output, sums = torch.empty_like(query), query.new_empty(query.shape[:3], dtype=torch.float32)

@@ -15,7 +15,7 @@ _RECOMPUTE_BEYOND_KEYS = 4096
 
 
 @dataclass(frozen=True)
-class Block:
+class MaskedBlock:
     queries: slice
     shared: Keys | None
     """Every query sees these."""
@@ -48,12 +48,14 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, atten
     )
 
 
-def masked_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], attention: Attention) -> Tensor:
+def masked_attention(
+    query: Tensor, key: Tensor, value: Tensor, blocks: list[MaskedBlock], attention: Attention
+) -> Tensor:
     queries = query.split([block.queries.stop - block.queries.start for block in blocks], dim=2)
     return torch.cat([_block(*pair, key, value, attention) for pair in zip(blocks, queries, strict=True)], dim=2)
 
 
-def _block(block: Block, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
+def _block(block: MaskedBlock, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
     """A large block's keys and mask are made again for the backward pass."""
     if block.shared is None or block.mask is None:
         return attend(query, take(key, block.own), take(value, block.own), block.mask, attention)

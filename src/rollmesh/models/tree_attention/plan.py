@@ -17,7 +17,7 @@ from torch import Tensor
 from rollmesh.models.tree_attention.cpu_kernel import can_split, split_attention
 from rollmesh.models.tree_attention.cuda_kernel import Pack, can_fuse, fused_attention, pack_runs
 from rollmesh.models.tree_attention.interface import Attention, Indices, Keys, Step, as_keys
-from rollmesh.models.tree_attention.masked import Block, additive_mask, masked_attention
+from rollmesh.models.tree_attention.masked import MaskedBlock, additive_mask, masked_attention
 from rollmesh.models.tree_attention.recurrence import RunBatches
 
 BLOCK_QUERIES = 256
@@ -33,7 +33,7 @@ class TreePlan:
         """Between the branches."""
         self._device = device
         self._packs: dict[int | None, list[Pack]] = {}
-        self._blocks: dict[tuple[int | None, bool, bool], list[Block]] = {}
+        self._blocks: dict[tuple[int | None, bool, bool], list[MaskedBlock]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, attention: Attention) -> Tensor:
         if attention.window and attention.window >= self._height:
@@ -54,7 +54,7 @@ class TreePlan:
             self._packs[window] = pack_runs(self._branches(), window, self._device)
         return self._packs[window]
 
-    def blocks(self, attention: Attention, dtype: torch.dtype, *, split: bool) -> list[Block]:
+    def blocks(self, attention: Attention, dtype: torch.dtype, *, split: bool) -> list[MaskedBlock]:
         kind = attention.window, attention.sinks is None, split
         if kind not in self._blocks:
             cuts = self._block_cuts(attention, split)
@@ -102,11 +102,11 @@ class TreePlan:
                 cuts.append(start)
         return [*cuts, size]
 
-    def _block(self, start: int, stop: int, window: int | None, dtype: torch.dtype) -> Block:
+    def _block(self, start: int, stop: int, window: int | None, dtype: torch.dtype) -> MaskedBlock:
         queries, ends = slice(start, stop), self._ends
         shared = np.arange(0) if window else np.flatnonzero(ends[:start] >= stop)
         if not window and ends[queries].min() >= stop and (start == 0 or stop - start > BLOCK_QUERIES):
-            return Block(queries, self._keys(shared), queries, None)
+            return MaskedBlock(queries, self._keys(shared), queries, None)
         if len(shared) < BLOCK_QUERIES:
             shared = shared[:0]  # too few to be worth a pass of their own
         own = np.setdiff1d(np.flatnonzero(ends[:stop] > start), shared, assume_unique=True)
@@ -117,7 +117,7 @@ class TreePlan:
             seen = visible.any(0)
             own, visible = own[seen], visible.compress(seen, axis=1)
         mask = additive_mask(visible, self._device, dtype)
-        return Block(queries, self._keys(shared), as_keys(own, self._device), mask)
+        return MaskedBlock(queries, self._keys(shared), as_keys(own, self._device), mask)
 
     def _keys(self, nodes: Indices) -> Keys | None:
         return as_keys(nodes, self._device) if len(nodes) else None

@@ -10,13 +10,13 @@ from torch import Tensor
 from rollmesh.errors import describe
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError
 from rollmesh_gateway.engines.torch.decoder import Decoder
-from rollmesh_gateway.engines.torch.generation import Reply
-from rollmesh_gateway.engines.torch.sampler import Distribution, NotFiniteError
+from rollmesh_gateway.engines.torch.generation import Generation
+from rollmesh_gateway.engines.torch.sampler import NotFiniteError, Sampler
 
 log = logging.getLogger(__name__)
 
 Failure = EngineError | BadSamplingError
-Outcome = tuple[Reply, Chunk | Failure]
+Outcome = tuple[Generation, Chunk | Failure]
 
 
 class Batcher:
@@ -25,14 +25,14 @@ class Batcher:
     def __init__(self, decoder: Decoder, max_batch_size: int) -> None:
         self._decoder = decoder
         self._max_batch_size = max_batch_size
-        self._replies: list[Reply] = []
+        self._replies: list[Generation] = []
 
     @property
     def idle(self) -> bool:
         return not self._replies
 
     @torch.inference_mode()
-    def step(self, arrivals: Sequence[Reply]) -> list[Outcome]:
+    def step(self, arrivals: Sequence[Generation]) -> list[Outcome]:
         self._replies += arrivals
         self._drop_ended()
         batch = self._replies[: self._max_batch_size]
@@ -52,10 +52,10 @@ class Batcher:
     def forget(self) -> None:
         self._decoder.clear()
 
-    def _retrace(self, batch: Sequence[Reply]) -> list[Outcome]:
+    def _retrace(self, batch: Sequence[Generation]) -> list[Outcome]:
         return _extend_all({reply: logits for reply in batch if (logits := self._decoder.known(reply)) is not None})
 
-    def _advance(self, batch: Sequence[Reply]) -> list[Outcome]:
+    def _advance(self, batch: Sequence[Generation]) -> list[Outcome]:
         return _extend_all(self._decoder.forward(batch)) if batch else []
 
     def _drop_ended(self) -> None:
@@ -68,12 +68,12 @@ class Batcher:
         self._replies = going_on
 
 
-def _extend_all(logits_of: Mapping[Reply, Tensor]) -> list[Outcome]:
-    predict = functools.cache(Distribution)
+def _extend_all(logits_of: Mapping[Generation, Tensor]) -> list[Outcome]:
+    predict = functools.cache(Sampler)
     return [_extend(reply, logits, predict) for reply, logits in logits_of.items()]
 
 
-def _extend(reply: Reply, logits: Tensor, predict: Callable[[Tensor, float], Distribution]) -> Outcome:
+def _extend(reply: Generation, logits: Tensor, predict: Callable[[Tensor, float], Sampler]) -> Outcome:
     try:
         chunk = reply.extend(predict(logits, reply.sampling.temperature))
     except (EngineError, BadSamplingError) as error:
@@ -83,6 +83,6 @@ def _extend(reply: Reply, logits: Tensor, predict: Callable[[Tensor, float], Dis
     return reply, chunk
 
 
-def _fail(reply: Reply, error: Failure) -> Outcome:
+def _fail(reply: Generation, error: Failure) -> Outcome:
     reply.ended = True
     return reply, error

@@ -19,7 +19,7 @@ _MAX_SPREAD = 1.5
 
 
 @dataclass(frozen=True)
-class Run:
+class TokenRun:
     """The tokens to compute for one sequence, which are the last of its path."""
 
     ids: Sequence[int]
@@ -50,9 +50,9 @@ class Block:
         return attend(query, take(keys, self.keys), take(values, self.keys), self.mask, attention)
 
 
-def plan_blocks(runs: Sequence[Run], window: int | None, device: torch.device, dtype: torch.dtype) -> list[Block]:
+def plan_blocks(runs: Sequence[TokenRun], window: int | None, device: torch.device, dtype: torch.dtype) -> list[Block]:
     """Blocks for runs that are sorted by path. Neighbours share one, and read their common prefix once, if it pays."""
-    groups: list[list[Run]] = []
+    groups: list[list[TokenRun]] = []
     queries = keys = 0
     for run in runs:
         added = len(run.path) - shared_length(run.path, groups[-1][-1].path) if groups else 0
@@ -70,7 +70,7 @@ def _cost(queries: int, keys: int) -> int:
     return _BLOCK_COST + keys * (_KEY_COST + queries)
 
 
-def _block(runs: Sequence[Run], window: int | None, device: torch.device, dtype: torch.dtype) -> Block:
+def _block(runs: Sequence[TokenRun], window: int | None, device: torch.device, dtype: torch.dtype) -> Block:
     end = max(int(run.path.max()) for run in runs) + 1
     needed = np.zeros(end, np.bool_)
     for run in runs:

@@ -20,7 +20,7 @@ from rollmesh.transfer.stream import LinkError, Order, Stream, TransferError
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.torch.batcher import Batcher, Failure
 from rollmesh_gateway.engines.torch.factory import make_decoder
-from rollmesh_gateway.engines.torch.generation import Reply
+from rollmesh_gateway.engines.torch.generation import Generation
 from rollmesh_gateway.engines.torch.linear import accelerate_linear_layers
 from rollmesh_gateway.engines.torch.prefix_cache import CountTokens, uncounted
 
@@ -42,8 +42,8 @@ class TorchEngine:
         self._count = count
         self._config = config
         self._thread = ThreadPoolExecutor(1, "model")
-        self._arrivals: list[Reply] = []
-        self._inboxes: dict[Reply, asyncio.Queue[Chunk | Failure]] = {}
+        self._arrivals: list[Generation] = []
+        self._inboxes: dict[Generation, asyncio.Queue[Chunk | Failure]] = {}
         self._driver: asyncio.Task[None] | None = None
         self._has_first_weights = True
         self._closed = False
@@ -133,21 +133,21 @@ class TorchEngine:
         accelerate_linear_layers(self._model)
         return received
 
-    async def _new_reply(self, prompt: Sequence[int], sampling: Sampling) -> Reply:
+    async def _new_reply(self, prompt: Sequence[int], sampling: Sampling) -> Generation:
         if not 0 < len(prompt) < self.context_length:
             raise BadSamplingError(f"a prompt must have 1 to {self.context_length - 1} tokens, not {len(prompt)}")
         self._check_ids(prompt)
         grammar = None
         if sampling.json_schema is not None:
             grammar = await asyncio.to_thread(self._grammars.compile, sampling.json_schema, sampling.stop_ids)
-        return Reply(prompt, sampling, min(len(prompt) + sampling.max_tokens, self.context_length), grammar)
+        return Generation(prompt, sampling, min(len(prompt) + sampling.max_tokens, self.context_length), grammar)
 
     def _check_ids(self, ids: Sequence[int]) -> None:
         """One bad id would fail the forward pass of every reply in its batch."""
         if len(ids) and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             raise BadSamplingError(f"token ids must be from 0 to {self.vocab_size - 1}")
 
-    def _submit(self, reply: Reply) -> asyncio.Queue[Chunk | Failure]:
+    def _submit(self, reply: Generation) -> asyncio.Queue[Chunk | Failure]:
         if self._closed:
             raise EngineError("the engine was closed")
         self._arrivals.append(reply)

@@ -9,13 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from rollmesh_gateway.engines.base import Chunk, Sampling
-from rollmesh_gateway.engines.torch.sampler import Distribution
+from rollmesh_gateway.engines.torch.sampler import Sampler
 
 if TYPE_CHECKING:
     from rollmesh_gateway.engines.torch.grammar import Grammar
 
 
-class Reply:
+class Generation:
     def __init__(self, prompt: Sequence[int], sampling: Sampling, max_length: int, grammar: Grammar | None) -> None:
         self.ids = list(prompt)
         """The prompt, and what has been sampled."""
@@ -27,7 +27,7 @@ class Reply:
         self._stop_ids = grammar.stop_ids if grammar else sampling.stop_ids
         self._random = np.random.default_rng(None if sampling.seed is None else sampling.seed % 2**64)
 
-    def extend(self, predicted: Distribution) -> Chunk:
+    def extend(self, predicted: Sampler) -> Chunk:
         """Sample one more token."""
         allowed = predicted.within(self._grammar.allowed()) if self._grammar else predicted
         token = allowed.draw(self._random) if self.sampling.temperature else int(allowed.logprobs.argmax())

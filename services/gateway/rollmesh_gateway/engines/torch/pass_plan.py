@@ -11,7 +11,7 @@ from torch import Tensor
 from rollmesh.models.tree_attention.cuda_kernel import Pack, can_fuse, fused_attention, pack_runs
 from rollmesh.models.tree_attention.interface import Attention, Step
 from rollmesh.models.tree_attention.recurrence import RunBatches
-from rollmesh_gateway.engines.torch.blocks import Block, Run, plan_blocks
+from rollmesh_gateway.engines.torch.blocks import Block, TokenRun, plan_blocks
 from rollmesh_gateway.engines.torch.snapshots import PooledStates, Snapshots
 
 
@@ -44,7 +44,7 @@ class Pools:
 
 
 class PassPlan:
-    def __init__(self, runs: Sequence[Run], pools: Pools, snapshots: Snapshots, device: torch.device) -> None:
+    def __init__(self, runs: Sequence[TokenRun], pools: Pools, snapshots: Snapshots, device: torch.device) -> None:
         self._runs = runs
         self._pools = pools
         self._snapshots = snapshots

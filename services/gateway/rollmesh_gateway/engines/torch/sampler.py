@@ -18,7 +18,7 @@ class NotFiniteError(EngineError):
     """The model overflowed, or its weights are broken."""
 
 
-class Distribution:
+class Sampler:
     """A group's replies often stand at the same place, and then share one of these."""
 
     def __init__(self, logits: Tensor, temperature: float = 1.0) -> None:
@@ -27,9 +27,9 @@ class Distribution:
         if math.isnan(self.logprobs[0]):
             raise NotFiniteError("the model's logits are not finite")
 
-    def within(self, allowed: npt.NDArray[np.bool_]) -> "Distribution":
+    def within(self, allowed: npt.NDArray[np.bool_]) -> "Sampler":
         mask = torch.from_numpy(allowed[: len(self.logprobs)]).to(self.logprobs.device)
-        return Distribution(self.logprobs.masked_fill(~mask, -torch.inf))
+        return Sampler(self.logprobs.masked_fill(~mask, -torch.inf))
 
     def draw(self, random: np.random.Generator) -> int:
         """Draw a bucket of tokens, then a token in it, each by an exponential race.

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from rollmesh.models.tree_attention.interface import Indices
 from rollmesh.models.tree_attention.mixers import Mixer
-from rollmesh_gateway.engines.torch.blocks import Run
-from rollmesh_gateway.engines.torch.generation import Reply
+from rollmesh_gateway.engines.torch.blocks import TokenRun
+from rollmesh_gateway.engines.torch.generation import Generation
 from rollmesh_gateway.engines.torch.pass_plan import PassPlan, Pools
 from rollmesh_gateway.engines.torch.prefix_cache import CountTokens, PrefixCache, uncounted
 from rollmesh_gateway.engines.torch.snapshots import Snapshots
@@ -29,35 +29,35 @@ class TreeDecoder:
         self._pools = Pools(cache_tokens)
         self.clear()
 
-    def known(self, reply: Reply) -> Tensor | None:
+    def known(self, reply: Generation) -> Tensor | None:
         path = self._follow(reply)
         return self._cache.logits(path[-1]) if len(path) == len(reply.ids) else None
 
-    def forward(self, replies: Sequence[Reply]) -> dict[Reply, Tensor]:
+    def forward(self, replies: Sequence[Generation]) -> dict[Generation, Tensor]:
         runs, tips = self._schedule(replies)
         logits = self._compute(runs, set(tips.values()))
         for slot, row in logits.items():
             self._cache.keep_logits(slot, row)
         return {reply: logits[slot] for reply, slot in tips.items()}
 
-    def release(self, reply: Reply) -> None:
+    def release(self, reply: Generation) -> None:
         self._cache.release(self._paths.pop(reply, []))
 
     def clear(self) -> None:
         # One state for each reply under way, and as many for the prompts and replies before.
         self._snapshots = Snapshots(2 * self._max_batch_size)
         self._cache = PrefixCache(self._cache_tokens, self._count, self._snapshots.forget)
-        self._paths: dict[Reply, list[int]] = {}
+        self._paths: dict[Generation, list[int]] = {}
 
-    def _follow(self, reply: Reply) -> list[int]:
+    def _follow(self, reply: Generation) -> list[int]:
         path = self._paths.setdefault(reply, [])
         self._cache.follow(path, reply.ids)
         return path
 
-    def _schedule(self, replies: Sequence[Reply]) -> tuple[list[Run], dict[Reply, int]]:
+    def _schedule(self, replies: Sequence[Generation]) -> tuple[list[TokenRun], dict[Generation, int]]:
         """What to compute, and the last slot of each reply that will then be up to date."""
-        runs: list[Run] = []
-        tips: dict[Reply, int] = {}
+        runs: list[TokenRun] = []
+        tips: dict[Generation, int] = {}
         computed: set[int] = set()
         prefill = _PREFILL_TOKENS[self._model.device.type]
         for index, reply in enumerate(replies):
@@ -74,21 +74,21 @@ class TreeDecoder:
             else:
                 break
             if ids:
-                runs.append(Run(ids, np.array(path[: start + len(ids)])))
+                runs.append(TokenRun(ids, np.array(path[: start + len(ids)])))
                 computed.update(path[start : start + len(ids)])
                 prefill -= len(ids) - 1
             if len(path) == len(reply.ids) and path[-1] in computed:
                 tips[reply] = path[-1]
         return sorted(runs, key=lambda run: run.path.tobytes()), tips
 
-    def _make_room(self, tokens: int, later: Sequence[Reply]) -> bool:
+    def _make_room(self, tokens: int, later: Sequence[Generation]) -> bool:
         for reply in reversed(later):
             if self._cache.has_room(tokens):
                 break
             self.release(reply)
         return self._cache.has_room(tokens)
 
-    def _compute(self, runs: Sequence[Run], wanted: set[int]) -> dict[int, Tensor]:
+    def _compute(self, runs: Sequence[TokenRun], wanted: set[int]) -> dict[int, Tensor]:
         device = self._model.device
 
         def tensor(parts: Sequence[Indices | Sequence[int]]) -> Tensor:

@@ -17,7 +17,7 @@ from rollmesh.gpus.assignment import vllm_gpus
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, EngineError, Fingerprint, Sampling, Source
 from rollmesh_gateway.engines.vllm.generate import sample, score
 from rollmesh_gateway.engines.vllm.launch import Launch, first_weights
-from rollmesh_gateway.engines.vllm.pool import Pool
+from rollmesh_gateway.engines.vllm.pool import ReplicaPool
 from rollmesh_gateway.engines.vllm.replica import Replica, ReplicaError
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ _TRIES = 3
 class VllmEngine:
     context_length: int
     vocab_size: int
-    _pool: Pool
+    _pool: ReplicaPool
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -38,7 +38,9 @@ class VllmEngine:
 
     async def start(self) -> None:
         try:
-            self._pool = Pool(self._config, self._given() if self._config.inference.vllm.servers else self._owned())
+            self._pool = ReplicaPool(
+                self._config, self._given() if self._config.inference.vllm.servers else self._owned()
+            )
             self._cleanup.push_async_callback(self._pool.close)
             loaded = await self._pool.start()
         except BaseException:

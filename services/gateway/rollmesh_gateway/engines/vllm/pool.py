@@ -22,7 +22,7 @@ RETRY_SECONDS = 5.0
 _REMEMBERED_AFFINITIES = 10_000
 
 
-class Pool:
+class ReplicaPool:
     """Each replica has a task that starts it, if it is ours, and gives it the current weights if it lacks them."""
 
     def __init__(self, config: Config, replicas: Mapping[Replica, Launch | None]) -> None:
@@ -40,12 +40,12 @@ class Pool:
         self._changed = asyncio.Event()
         self._problems: dict[Replica, str] = {}
         self._restarts = dict.fromkeys(replicas, 0)
-        self._keepers: list[asyncio.Task[None]] = []
+        self._monitors: list[asyncio.Task[None]] = []
 
     async def start(self) -> Loaded:
         """A server that is set up wrongly stops the start. Someone else's that is merely down may join later."""
         awaited = [replica for replica, launch in self._launches.items() if launch or await self._answers(replica)]
-        self._keepers = [asyncio.create_task(self._keep(*pair)) for pair in self._launches.items()]
+        self._monitors = [asyncio.create_task(self._keep(*pair)) for pair in self._launches.items()]
         while not self._problems and not all(replica.serving for replica in awaited):
             await self._change()
         if self._problems:
@@ -94,9 +94,9 @@ class Pool:
                         self._report(replica, str(error))
 
     async def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
-        await asyncio.gather(*self._keepers, return_exceptions=True)
+        for monitor in self._monitors:
+            monitor.cancel()
+        await asyncio.gather(*self._monitors, return_exceptions=True)
         for replica in self._launches:
             await replica.close()
 
@@ -122,7 +122,7 @@ class Pool:
         try:
             async with asyncio.timeout_at(deadline):
                 while not ready():
-                    if all(keeper.done() for keeper in self._keepers):
+                    if all(monitor.done() for keeper in self._monitors):
                         raise RollmeshError(self._explain("vLLM keeps failing"))
                     await self._change()
         except TimeoutError:

@@ -5,7 +5,8 @@ from typing import Any, Literal
 import orjson
 from pydantic import BaseModel, Field
 
-from rollmesh_gateway.calls.types import Choice, Delta, Json, ToolCall
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Choice, Delta, ToolCall
 from rollmesh_gateway.http.dialects.base import (
     TokenLimit,
     TopLogprobs,

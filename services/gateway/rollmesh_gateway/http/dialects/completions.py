@@ -3,7 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from rollmesh_gateway.calls.types import Choice, Delta, Json, Reply
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Choice, Delta, Reply
 from rollmesh_gateway.http.dialects.base import TopLogprobs, given, refuse_given, validated
 from rollmesh_gateway.http.dialects.openai import ChoicesBody, ChoicesDialect
 from rollmesh_gateway.http.errors import ApiError, unsupported

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from pydantic import BaseModel
 
-from rollmesh_gateway.calls.types import Choice, Delta, Json, Reply, Request
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Choice, Delta, Reply, Request
 from rollmesh_gateway.http.dialects.base import ChoiceCount, ModelName, Stops, TokenLimit, event
 from rollmesh_gateway.http.errors import ApiError
 

@@ -43,9 +43,11 @@ class VerlBackend:
         with ExitStack() as stack:
             stack.enter_context(connected(config))
             with needs_extra("verl", "the verl back end"):
-                from rollmesh_learner.backends.verl.worker_group import Workers  # verl reads those variables on import
+                from rollmesh_learner.backends.verl.worker_group import (
+                    WorkerGroup,  # verl reads those variables on import
+                )
 
-            self._workers = Workers(config, self.dtype, cuda, variables)
+            self._workers = WorkerGroup(config, self.dtype, cuda, variables)
             self._takes_trees: bool = self._workers.call("prepare", config)
             self._cleanup = stack.pop_all()
 

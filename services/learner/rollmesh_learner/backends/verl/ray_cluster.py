@@ -14,9 +14,9 @@ from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.gpus.assignment import verl_gpus
 from rollmesh.rpc.credentials import SECRET_VARIABLE
-from rollmesh.runtime.processes import describe_exit, tethered
+from rollmesh.runtime.processes import describe_exit, under_reaper
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
-from rollmesh_learner.backends.verl import ray_head as head
+from rollmesh_learner.backends.verl import ray_head
 
 # Ray gives its own parts a fixed time to start, which they can miss on a busy machine.
 _STARTS = 3
@@ -65,9 +65,9 @@ def _local_ray(workers: int, gpus: list[str]) -> Iterator[str]:
         reader, writer = os.pipe()
         # The run folder's path may be too long for Ray's sockets.
         with tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True) as folder, open(reader) as answer:
-            command = [sys.executable, "-P", head.__file__, folder, str(workers), str(len(gpus)), str(writer)]
+            command = [sys.executable, "-P", ray_head.__file__, folder, str(workers), str(len(gpus)), str(writer)]
             with subprocess.Popen(
-                tethered(command), stdin=subprocess.PIPE, env=environment, pass_fds=[writer], start_new_session=True
+                under_reaper(command), stdin=subprocess.PIPE, env=environment, pass_fds=[writer], start_new_session=True
             ) as process:
                 os.close(writer)
                 if address := answer.readline().strip():

@@ -15,7 +15,7 @@ _LESS_MEMORY = (
 )
 
 
-class Workers:
+class WorkerGroup:
     def __init__(self, config: Config, dtype: str, cuda: bool, variables: dict[str, str]) -> None:
         verl = config.learner.verl
         self.count = verl.workers * verl.nodes

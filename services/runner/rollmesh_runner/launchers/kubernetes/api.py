@@ -17,9 +17,9 @@ from kubernetes.aio import config as kubeconfig
 
 from rollmesh.config.kubernetes import KubernetesConfig
 from rollmesh.errors import UsageError, describe
+from rollmesh.json_types import Json
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -27,7 +27,7 @@ _GROUPS = {"jobs": "/apis/batch/v1"}
 _WATCH_SECONDS = 240
 
 
-class ApiError(Exception):
+class KubernetesError(Exception):
     """The API server's refusal, in its own words."""
 
     def __init__(self, code: int, body: bytes) -> None:
@@ -56,7 +56,7 @@ class Pace:
         return max(0, self._next - now)
 
 
-class Api:
+class KubernetesApi:
     """One namespace. A path starts at the resource: `pods/NAME/log`."""
 
     def __init__(self, connection: Any, settings: KubernetesConfig, namespace: str) -> None:
@@ -73,8 +73,8 @@ class Api:
         for failures in itertools.count(1):
             try:
                 return await self.request_once(method, path, body, **query)
-            except (ApiError, *NETWORK_ERRORS) as error:
-                if isinstance(error, ApiError) and not error.transient:
+            except (KubernetesError, *NETWORK_ERRORS) as error:
+                if isinstance(error, KubernetesError) and not error.transient:
                     raise
                 if failures % 10 == 3:
                     log.warning("%s %s keeps failing: %s", method, path, describe(error))
@@ -112,7 +112,7 @@ class Api:
                 # A token from a kubeconfig's plug-in lasts only minutes.
                 await _load(self._connection.configuration, self._settings)
             if response.status >= 300:
-                raise ApiError(response.status, await response.read())
+                raise KubernetesError(response.status, await response.read())
             yield response
 
 
@@ -121,11 +121,11 @@ def in_pod() -> bool:
 
 
 @contextlib.asynccontextmanager
-async def open_api(settings: KubernetesConfig) -> AsyncIterator[Api]:
+async def open_api(settings: KubernetesConfig) -> AsyncIterator[KubernetesApi]:
     configuration = client.Configuration()
     namespace = await _load(configuration, settings)
     async with client.ApiClient(configuration) as connection:
-        yield Api(connection, settings, settings.namespace or namespace)
+        yield KubernetesApi(connection, settings, settings.namespace or namespace)
 
 
 async def _load(configuration: Any, settings: KubernetesConfig) -> str:

@@ -1,11 +1,8 @@
 """What keeps an agent in its pod."""
 
-from typing import Any
-
 from rollmesh.config.kubernetes import SIDECAR_USER, KubernetesConfig
 from rollmesh.errors import UsageError
-
-Json = dict[str, Any]
+from rollmesh.json_types import Json
 
 PREFIX = "rollmesh-"
 """The names of our containers and volumes start with it."""

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 from dataclasses import dataclass
-from typing import Any
 
 from rollmesh import limits
 from rollmesh.config import Config
+from rollmesh.json_types import Json
 from rollmesh.runtime.processes import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.launchers.base import Ending, TimeLimit, infrastructure_failure
-from rollmesh_runner.launchers.kubernetes import pod_status as failures
-from rollmesh_runner.launchers.kubernetes.api import Api, ApiError
+from rollmesh_runner.launchers.base import AgentResult, TimeLimit, infrastructure_failure
+from rollmesh_runner.launchers.kubernetes import pod_status
+from rollmesh_runner.launchers.kubernetes.api import KubernetesApi, KubernetesError
 from rollmesh_runner.launchers.kubernetes.manifests import GRACE_SECONDS, Workload
 from rollmesh_runner.launchers.kubernetes.pods import Pods
 from rollmesh_runner.launchers.kubernetes.sidecars import SIDECAR
@@ -21,7 +21,6 @@ from rollmesh_runner.launchers.local.capture import Capture
 from rollmesh_sidecar import handover
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 LOOK_SECONDS = 5
 """How often to ask why a pod has not started."""
@@ -32,9 +31,9 @@ _LOG_SECONDS = 90
 
 
 @dataclass
-class Supervision:
+class JobWatch:
     config: Config
-    api: Api
+    api: KubernetesApi
     pods: Pods
     workload: Workload
     job_uid: str
@@ -43,30 +42,30 @@ class Supervision:
     def _pod(self) -> Json:
         return self.pods.get(self.workload.name)
 
-    async def ending(self, time_limit: TimeLimit) -> Ending:
+    async def ending(self, time_limit: TimeLimit) -> AgentResult:
         if failure := await self._start():
-            return Ending(failure, log=_text(await self._log(SIDECAR)))
+            return AgentResult(failure, log=_text(await self._log(SIDECAR)))
         name, agent = self.workload.name, self.workload.agent
         await first_of(self.pods.until(name, self._agent_has_ended), time_limit())
         if not self._agent_has_ended(self._pod):
-            await self._stop({failures.TIMED_OUT_ANNOTATION: f"{self.config.agent.timeout:g}"})
-        elif len(self._pod["spec"]["containers"]) > 1 and not failures.is_over(self._pod):
+            await self._stop({pod_status.TIMED_OUT_ANNOTATION: f"{self.config.agent.timeout:g}"})
+        elif len(self._pod["spec"]["containers"]) > 1 and not pod_status.is_over(self._pod):
             await self._stop({})
         await self.pods.until(name, self._has_stopped, _STOP_SECONDS)
         pod = self._pod
         printed, report = await asyncio.gather(self._log(agent), self._log(SIDECAR))
-        return failures.ending(pod, self.workload, handover.reported_output(report), _text(printed))
+        return pod_status.ending(pod, self.workload, handover.reported_output(report), _text(printed))
 
     def _agent_has_ended(self, pod: Json) -> bool:
-        return failures.state(pod, self.workload.agent, "terminated") is not None or failures.is_over(pod)
+        return pod_status.state(pod, self.workload.agent, "terminated") is not None or pod_status.is_over(pod)
 
     def _has_stopped(self, pod: Json) -> bool:
         """The sidecar's end is the last that matters. Envoy's and the pod's own come later."""
-        ended = all(failures.state(pod, name, "terminated") for name in (self.workload.agent, SIDECAR))
-        return ended or failures.is_over(pod)
+        ended = all(pod_status.state(pod, name, "terminated") for name in (self.workload.agent, SIDECAR))
+        return ended or pod_status.is_over(pod)
 
     def _start_is_decided(self, pod: Json) -> bool:
-        return failures.has_started(pod, self.workload.agent) or failures.is_over(pod)
+        return pod_status.has_started(pod, self.workload.agent) or pod_status.is_over(pod)
 
     async def _start(self) -> pb.Result | None:
         """Wait until the agent's container has started. Returns why it never will, if so."""
@@ -74,9 +73,9 @@ class Supervision:
         began = last_well = time.monotonic()
         told = ""
         while not await self.pods.until(self.workload.name, self._start_is_decided, min(LOOK_SECONDS, timeout)):
-            now, error = time.monotonic(), failures.container_error(self._pod)
+            now, error = time.monotonic(), pod_status.container_error(self._pod)
             last_well = last_well if error else now
-            obstacle = error or (failures.no_room(self._pod) if self._pod else await self._why_no_pod())
+            obstacle = error or (pod_status.no_room(self._pod) if self._pod else await self._why_no_pod())
             if obstacle and (obstacle.cause in ("refused", "pod_deleted") or now - last_well >= _CONTAINER_PATIENCE):
                 return obstacle
             if now - began >= timeout:
@@ -84,21 +83,21 @@ class Supervision:
             if obstacle and obstacle.cause != told:
                 log.warning("%s is waiting (%s): %s", self.workload.name, obstacle.cause, obstacle.error)
                 told = obstacle.cause
-        if failures.has_started(self._pod, self.workload.agent):
+        if pod_status.has_started(self._pod, self.workload.agent):
             return None
-        return failures.disruption(self._pod) or failures.failed_start(self._pod)
+        return pod_status.disruption(self._pod) or pod_status.failed_start(self._pod)
 
     async def _why_no_pod(self) -> pb.Result | None:
         try:
             job = await self.api.json("GET", f"jobs/{self.workload.name}")
-        except ApiError as error:
+        except KubernetesError as error:
             return infrastructure_failure("pod_deleted", str(error))
         warning = await self._last_warning(self.job_uid)
         if self._pod:
             return None
         if job["status"].get("failed") or job["status"].get("succeeded"):
             return infrastructure_failure("pod_deleted", "the pod was deleted")
-        return failures.refusal(warning) if warning else None
+        return pod_status.refusal(warning) if warning else None
 
     async def _too_slow(self, timeout: float) -> pb.Result:
         said = _text(await self._log(SIDECAR)).strip().rpartition("\n")[2]
@@ -114,15 +113,15 @@ class Supervision:
         patch = {"metadata": {"annotations": annotations}, "spec": {"activeDeadlineSeconds": 1}}
         try:
             await self.api.request("PATCH", f"pods/{self._pod['metadata']['name']}", patch)
-        except ApiError as error:
+        except KubernetesError as error:
             if error.code != 404:
                 raise
 
     async def _log(self, container: str) -> bytes:
         """Empty if the container never ran, or its pod or node is gone."""
-        if failures.has_started(self._pod, container):
-            seconds = LOOK_SECONDS if failures.disruption(self._pod) else _LOG_SECONDS
-            with contextlib.suppress(ApiError, TimeoutError):
+        if pod_status.has_started(self._pod, container):
+            seconds = LOOK_SECONDS if pod_status.disruption(self._pod) else _LOG_SECONDS
+            with contextlib.suppress(KubernetesError, TimeoutError):
                 async with asyncio.timeout(seconds):
                     return await self.api.request(
                         "GET", f"pods/{self._pod['metadata']['name']}/log", container=container

@@ -10,25 +10,27 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
+from rollmesh.json_types import Json
 from rollmesh.rpc.client import Peer
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.launchers.base import Ending, Job, TimeLimit, agent_failure, infrastructure_failure
-from rollmesh_runner.launchers.kubernetes import pod_status as failures
-from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, Api, ApiError, in_pod, open_api
-from rollmesh_runner.launchers.kubernetes.job_watch import LOOK_SECONDS, Supervision
+from rollmesh_runner.launchers.base import AgentResult, AgentSpec, TimeLimit, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.kubernetes import pod_status
+from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, KubernetesApi, KubernetesError, in_pod, open_api
+from rollmesh_runner.launchers.kubernetes.job_watch import LOOK_SECONDS, JobWatch
 from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, OWNER_LABEL, Manifests, Workload
 from rollmesh_runner.launchers.kubernetes.pods import Pods
 from rollmesh_runner.launchers.kubernetes.preflight import check_reachable
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 _DELETE_SECONDS = 60
 _TOO_LARGE = 413
 
 
 class KubernetesLauncher:
-    def __init__(self, config: Config, api: Api, manifests: Manifests, selector: str, jobs: Sequence[Json]) -> None:
+    def __init__(
+        self, config: Config, api: KubernetesApi, manifests: Manifests, selector: str, jobs: Sequence[Json]
+    ) -> None:
         self._config = config
         self._api = api
         self._manifests = manifests
@@ -51,11 +53,11 @@ class KubernetesLauncher:
         self._watching = asyncio.current_task()
         await asyncio.gather(self._pods.watch(), self._remove_unclaimed())
 
-    async def run(self, job: Job, time_limit: TimeLimit) -> Ending:
+    async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         try:
             workload = self._manifests.build(job)
         except UsageError as error:
-            return Ending(agent_failure("bad_task", str(error)))
+            return AgentResult(agent_failure("bad_task", str(error)))
         self._unclaimed.discard(workload.name)
         try:
             with self._pods.following(workload.name):
@@ -67,26 +69,26 @@ class KubernetesLauncher:
             log.warning("%s failed (%s): %s", workload.name, ending.failure.cause, ending.failure.error)
         return ending
 
-    async def _run(self, workload: Workload, adopted: bool, time_limit: TimeLimit) -> Ending:
+    async def _run(self, workload: Workload, adopted: bool, time_limit: TimeLimit) -> AgentResult:
         deadline = time.monotonic() + self._config.runner.kubernetes.start_timeout
         while True:
             try:
                 async with self._creating:
                     uid = await self._submit(workload, adopted)
                 break
-            except ApiError as error:
+            except KubernetesError as error:
                 failure = _refusal(error, adopted)
                 if failure.cause != "quota" or time.monotonic() >= deadline:
-                    return Ending(failure)
+                    return AgentResult(failure)
                 await asyncio.sleep(LOOK_SECONDS)
-        return await Supervision(self._config, self._api, self._pods, workload, uid).ending(time_limit)
+        return await JobWatch(self._config, self._api, self._pods, workload, uid).ending(time_limit)
 
     async def _submit(self, workload: Workload, adopted: bool) -> str:
         """Make whatever is not there yet. Returns the Job's UID."""
         # An adopted Job that has gone is not made again: its agent may have run.
         job = None if adopted else await self._create("jobs", workload.job)
         uid: str = (job or await self._api.json("GET", f"jobs/{workload.name}"))["metadata"]["uid"]
-        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": workload.name, "uid": uid}
+        owner = {"apiVersion": "batch/v1", "kind": "AgentSpec", "name": workload.name, "uid": uid}
         for secret in workload.secrets:
             await self._create("secrets", secret | {"metadata": secret["metadata"] | {"ownerReferences": [owner]}})
         return uid
@@ -94,7 +96,7 @@ class KubernetesLauncher:
     async def _create(self, resource: str, manifest: Json) -> Json | None:
         try:
             return await self._api.json("POST", resource, manifest, fieldValidation="Strict")
-        except ApiError as error:
+        except KubernetesError as error:
             if error.reason != "AlreadyExists":
                 raise
             return None
@@ -104,8 +106,8 @@ class KubernetesLauncher:
         try:
             async with asyncio.timeout(_DELETE_SECONDS):
                 await self._api.request("DELETE", f"jobs/{name}", propagationPolicy="Background")
-        except (ApiError, TimeoutError) as error:
-            if not (isinstance(error, ApiError) and error.code == 404):
+        except (KubernetesError, TimeoutError) as error:
+            if not (isinstance(error, KubernetesError) and error.code == 404):
                 log.warning("%s is left to expire, as it could not be deleted: %s", name, describe(error))
 
     async def _remove_unclaimed(self) -> None:
@@ -118,12 +120,12 @@ class KubernetesLauncher:
             await self._delete(self._unclaimed.pop())
 
 
-def _refusal(error: ApiError, adopted: bool) -> pb.Result:
+def _refusal(error: KubernetesError, adopted: bool) -> pb.Result:
     if error.code == _TOO_LARGE or "too large" in str(error):
         return agent_failure("bad_task", f"agent.job_template: with this task the Job is too large ({error})")
     if error.code == 404 and adopted:
         return infrastructure_failure("pod_deleted", str(error))
-    return failures.refusal(str(error))
+    return pod_status.refusal(str(error))
 
 
 @contextlib.asynccontextmanager
@@ -139,7 +141,7 @@ async def kubernetes_launcher(
         try:
             await api.request_once("GET", "pods", labelSelector=selector, limit="1")
             jobs = (await api.json("GET", "jobs", labelSelector=selector))["items"]
-        except (ApiError, *NETWORK_ERRORS) as error:
+        except (KubernetesError, *NETWORK_ERRORS) as error:
             raise UsageError(f"runner.kubernetes: cannot use namespace {api.namespace}: {describe(error)}") from None
         async with contextlib.aclosing(KubernetesLauncher(config, api, manifests, selector, jobs)) as launcher:
             yield launcher

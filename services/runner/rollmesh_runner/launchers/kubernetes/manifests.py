@@ -14,10 +14,11 @@ import rollmesh.entry
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
+from rollmesh.json_types import Json
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh_runner.launchers.agent_env import mesh_variables
-from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.base import AgentSpec
 from rollmesh_runner.launchers.kubernetes import sidecars, start_agent
 from rollmesh_runner.launchers.kubernetes.confinement import confine
 from rollmesh_runner.launchers.kubernetes.template import JobTemplate, literal
@@ -25,8 +26,6 @@ from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy_config import bootstrap
 from rollmesh_sidecar.settings import Egress, SidecarSettings
-
-Json = dict[str, Any]
 
 OWNER_LABEL = "rollmesh.io/runner"
 JOB_LABEL = "rollmesh.io/job"
@@ -78,7 +77,7 @@ class Manifests:
         modules = _PYTHON_MODULES if self._agent.entry else {}
         self._python = {f"python/{name}": Path(module.__file__ or "").read_bytes() for name, module in modules.items()}
 
-    def build(self, job: Job) -> Workload:
+    def build(self, job: AgentSpec) -> Workload:
         """Raises UsageError if the template or the task does not allow it."""
         name = job_name(job.claims)
         manifest, pod = self._from_template(job.task, name)
@@ -135,7 +134,7 @@ class Manifests:
         agent["command"] = [*init, *shell, output, str(limits.OUTPUT_BYTES // 512 + 1), *command]
         return Output.PRINTED
 
-    def _sidecar_settings(self, job: Job) -> SidecarSettings:
+    def _sidecar_settings(self, job: AgentSpec) -> SidecarSettings:
         hosts = self._settings.allowed_hosts
         return SidecarSettings(
             scheduler=self._scheduler,
@@ -148,7 +147,12 @@ class Manifests:
         )
 
     def _secrets(
-        self, name: str, job: Job, sidecar: SidecarSettings, variables: dict[str, bytes], oversized: dict[str, str]
+        self,
+        name: str,
+        job: AgentSpec,
+        sidecar: SidecarSettings,
+        variables: dict[str, bytes],
+        oversized: dict[str, str],
     ) -> list[Json]:
         files = {"task.json": json.dumps(job.task).encode()}
         if self._python:
@@ -169,7 +173,9 @@ class Manifests:
             for index, content in enumerate(contents)
         ]
 
-    def _set_environment(self, agent: Json, name: str, job: Job, sidecar: SidecarSettings, stored: list[str]) -> None:
+    def _set_environment(
+        self, agent: Json, name: str, job: AgentSpec, sidecar: SidecarSettings, stored: list[str]
+    ) -> None:
         values = mesh_variables(sidecar.url, PLACEHOLDER_KEY, job.claims, str(handover.FILES / "task.json"))
         if sidecar.egress:
             proxy = f"http://127.0.0.1:{sidecar.egress.port}"
@@ -209,7 +215,7 @@ class Manifests:
             "activeDeadlineSeconds": int(self._settings.start_timeout + self._agent.timeout) + _ABANDONED_AFTER,
             "ttlSecondsAfterFinished": _KEPT_WHEN_ENDED,
         }
-        manifest |= {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}
+        manifest |= {"apiVersion": "batch/v1", "kind": "AgentSpec", "spec": spec}
 
     def _labels(self, name: str) -> dict[str, str]:
         fixed = {"app.kubernetes.io/part-of": "rollmesh", "app.kubernetes.io/component": "agent"}

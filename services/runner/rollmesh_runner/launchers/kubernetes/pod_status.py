@@ -2,15 +2,13 @@
 
 import json
 import re
-from typing import Any
 
 from rollmesh import limits
+from rollmesh.json_types import Json
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_runner.launchers.base import Ending, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.base import AgentResult, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
 from rollmesh_runner.launchers.kubernetes.sidecars import ENVOY, FIREWALL_CONTAINER, SIDECAR
-
-Json = dict[str, Any]
 
 TIMED_OUT_ANNOTATION = "rollmesh.io/timed-out"
 """It is on the pod, so that a runner which adopts the pod knows why it was stopped."""
@@ -92,21 +90,23 @@ def failed_start(pod: Json) -> pb.Result:
     return infrastructure_failure("bad_container", "the pod ended before the agent started")
 
 
-def ending(pod: Json, workload: Workload, output: bytes | None, log: str) -> Ending:
+def ending(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
     """How the agent of a finished pod ended. `output` is None if the sidecar did not report."""
     ended = state(pod, workload.agent, "terminated") or {}
     if failure := disruption(pod) or _pod_failure(pod, ended, reported=output is not None):
-        return Ending(failure, log=log)
+        return AgentResult(failure, log=log)
     if len(output or b"") > limits.OUTPUT_BYTES:
-        return Ending(agent_failure("output_too_large", f"the output is over {limits.OUTPUT_BYTES:,} bytes"), log=log)
+        return AgentResult(
+            agent_failure("output_too_large", f"the output is over {limits.OUTPUT_BYTES:,} bytes"), log=log
+        )
     answer = _answer(workload.output, (output or b"").decode(errors="replace"))
     if "error" in answer:
-        return Ending(agent_failure("exception", str(answer["error"])), log=log)
+        return AgentResult(agent_failure("exception", str(answer["error"])), log=log)
     if status := ended["exitCode"]:
         last_line = log.strip().rpartition("\n")[2]
         error = f"the agent exited with status {status}" + (f": {last_line}" if last_line else "")
-        return Ending(agent_failure("exit_status", error), log=log)
-    return Ending(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
+        return AgentResult(agent_failure("exit_status", error), log=log)
+    return AgentResult(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
 
 
 def _pod_failure(pod: Json, ended: Json, reported: bool) -> pb.Result | None:

@@ -7,18 +7,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rollmesh.errors import describe
+from rollmesh.json_types import Json
 from rollmesh.runtime.waiting import Changes
-from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, Api, ApiError
+from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, KubernetesApi, KubernetesError
 from rollmesh_runner.launchers.kubernetes.manifests import JOB_LABEL
 
 log = logging.getLogger(__name__)
-Json = dict[str, Any]
 
 
 class Pods:
     """Each pod goes by its Job's name. One that is followed stays known after its deletion, marked as deleted."""
 
-    def __init__(self, api: Api, selector: str) -> None:
+    def __init__(self, api: KubernetesApi, selector: str) -> None:
         self._api = api
         self._selector = selector
         self._pods: dict[str, Json] = {}
@@ -50,7 +50,7 @@ class Pods:
         while True:
             try:
                 await self._follow(await self._list())
-            except (ApiError, ValueError, *NETWORK_ERRORS) as error:
+            except (KubernetesError, ValueError, *NETWORK_ERRORS) as error:
                 log.warning("the watch on pods broke, and starts again: %s", describe(error))
                 await asyncio.sleep(1)
 

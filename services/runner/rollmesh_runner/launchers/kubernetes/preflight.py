@@ -5,7 +5,7 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.rpc.client import Peer
-from rollmesh_runner.launchers.base import Job
+from rollmesh_runner.launchers.base import AgentSpec
 from rollmesh_runner.launchers.kubernetes.manifests import Manifests
 
 _CREDENTIAL = f"rm_agent_{'1' * 32}_{'1' * 16}_none-0_1_val_0_unsigned"
@@ -14,7 +14,7 @@ _CREDENTIAL = f"rm_agent_{'1' * 32}_{'1' * 16}_none-0_1_val_0_unsigned"
 def check_pods(config: Config, task: dict[str, Any], env: dict[str, str]) -> None:
     """Build the manifests that this task would have."""
     nowhere = Peer("none:1")
-    Manifests(config, nowhere, nowhere, "none").build(Job(_CREDENTIAL, _CREDENTIAL, task, env))
+    Manifests(config, nowhere, nowhere, "none").build(AgentSpec(_CREDENTIAL, _CREDENTIAL, task, env))
 
 
 def check_reachable(service: str, peer: Peer) -> None:

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from rollmesh.config.kubernetes import SIDECAR_USER, KubernetesConfig
+from rollmesh.json_types import Json
 from rollmesh_runner.launchers.kubernetes.confinement import FIREWALL, PREFIX, security_context
 from rollmesh_sidecar import envoy, handover
-
-Json = dict[str, Any]
 
 FIREWALL_CONTAINER, ENVOY, SIDECAR = f"{PREFIX}firewall", f"{PREFIX}envoy", f"{PREFIX}sidecar"
 # The limit leaves room for several requests of the largest size at once.

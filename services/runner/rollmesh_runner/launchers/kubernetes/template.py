@@ -14,8 +14,7 @@ import jinja2
 import yaml
 
 from rollmesh.errors import UsageError, describe
-
-Json = dict[str, Any]
+from rollmesh.json_types import Json
 
 # Kubernetes expands $(NAME) under these keys, and turns $$ into $.
 _EXPANDED = {"value", "command", "args"}

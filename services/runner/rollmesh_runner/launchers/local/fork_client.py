@@ -1,4 +1,4 @@
-"""The runner's end of the warm parent, from which every local agent is forked."""
+"""The runner's end of the fork server, from which every local agent is forked."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from rollmesh.errors import UsageError
 from rollmesh.rpc.credentials import AttemptClaims, environment_without_credentials
 from rollmesh.runtime.processes import describe_exit, first_of, running
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
-from rollmesh_runner.launchers.base import Ending, TimeLimit, agent_failure, infrastructure_failure
+from rollmesh_runner.launchers.base import AgentResult, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.local.capture import Capture, Pipe
 from rollmesh_runner.launchers.local.programs import agent_python, search_path
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import plan_sandbox, why_none
@@ -31,10 +31,10 @@ _NOT_INHERITED = ("OTEL_EXPORTER_", "ANTHROPIC_AUTH_TOKEN", "WANDB_API_KEY", "GR
 
 
 class _NotStartedError(Exception):
-    """The keeper could not make the agent's process or its sandbox."""
+    """The reaper could not make the agent's process or its sandbox."""
 
 
-class Spawner:
+class ForkClient:
     def __init__(
         self,
         config: Config,
@@ -51,11 +51,11 @@ class Spawner:
         self._orders = orders
 
     async def watch(self) -> None:
-        raise RuntimeError(f"the agents' warm parent {describe_exit(await self._parent.wait())}")
+        raise RuntimeError(f"the agents' fork server {describe_exit(await self._parent.wait())}")
 
     async def run(
         self, task: dict[str, Any], env: dict[str, str], time_limit: TimeLimit, load_only: bool = False
-    ) -> Ending:
+    ) -> AgentResult:
         """Run the agent once, and set its ROLLMESH_TASK_FILE.
 
         With `load_only`, import it and check its signature, but do not call it.
@@ -66,7 +66,7 @@ class Spawner:
 
     @contextlib.contextmanager
     def _task_file(self, text: str) -> Iterator[tuple[str, str | None]]:
-        """The file's path, and its text if the keeper has to write it."""
+        """The file's path, and its text if the reaper has to write it."""
         if self._sandboxed:
             yield TASK_FILE, text
             return
@@ -74,7 +74,7 @@ class Spawner:
             Path(folder, "task.json").write_text(text)
             yield str(Path(folder, "task.json")), None
 
-    async def _run(self, order: dict[str, Any], time_limit: TimeLimit) -> Ending:
+    async def _run(self, order: dict[str, Any], time_limit: TimeLimit) -> AgentResult:
         log, output = Capture(limits.LOG_BYTES), Capture(limits.OUTPUT_BYTES)
         pipes = [Pipe([log, output] if self._agent.command else [log]), Pipe([log]), Pipe([output])]
         failure = None
@@ -89,7 +89,7 @@ class Spawner:
         finally:
             for pipe in pipes:
                 pipe.close()
-        return Ending(failure, log=log.text()) if failure else self._ending(status, output, log.text())
+        return AgentResult(failure, log=log.text()) if failure else self._ending(status, output, log.text())
 
     async def _supervise(self, order: dict[str, Any], write_ends: list[int], time_limit: TimeLimit) -> int:
         """The agent's exit status, once its whole tree has ended."""
@@ -106,7 +106,7 @@ class Spawner:
             try:
                 answer = await first_of(reader.readline(), time_limit())
             finally:
-                # The keeper takes this as its cue to end the tree, and closes its own end when that is done.
+                # The reaper takes this as its cue to end the tree, and closes its own end when that is done.
                 if not writer.is_closing():
                     writer.write_eof()
                 await reader.read()
@@ -125,20 +125,20 @@ class Spawner:
                 return
             await asyncio.sleep(0.01)
 
-    def _ending(self, status: int, output: Capture, log: str) -> Ending:
+    def _ending(self, status: int, output: Capture, log: str) -> AgentResult:
         # With no grader, nothing reads what a command prints.
         if output.dropped and (self._graded or not self._agent.command):
-            return Ending(
+            return AgentResult(
                 agent_failure("output_too_large", f"the output is over {limits.OUTPUT_BYTES:,} bytes"), log=log
             )
         answer = {"output": output.text().rstrip("\r\n")} if self._agent.command else _parsed(output.text())
         if "error" in answer:
-            return Ending(agent_failure("exception", str(answer["error"])), log=log)
+            return AgentResult(agent_failure("exception", str(answer["error"])), log=log)
         if status:
             last_line = log.strip().rpartition("\n")[2]
             error = f"the agent {describe_exit(status)}" + (f": {last_line}" if last_line else "")
-            return Ending(agent_failure("exit_status", error), log=log)
-        return Ending(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
+            return AgentResult(agent_failure("exit_status", error), log=log)
+        return AgentResult(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
 
 
 def _parsed(text: str) -> dict[str, Any]:
@@ -149,9 +149,9 @@ def _parsed(text: str) -> dict[str, Any]:
 
 
 @contextlib.asynccontextmanager
-async def start_spawner(
+async def start_fork_server(
     config: Config, port: int | None = None, private: Sequence[Path] = (), warm: bool = True
-) -> AsyncIterator[Spawner]:
+) -> AsyncIterator[ForkClient]:
     """From a sandbox, agents reach the loopback `port` and no other, and do not see the `private` paths."""
     agent = config.agent
     sandbox = None if why_none(config) else plan_sandbox(config, private)
@@ -180,7 +180,7 @@ async def start_spawner(
                 hint = ". If it needs files that its sandbox lacks, name them in sandbox.readable." if sandbox else ""
                 ending = describe_exit(await parent.wait())
                 raise UsageError(f"agent: {python[-1]} {ending} before the agent could start{hint}")
-            yield Spawner(config, parent, ours, port, sandboxed=bool(sandbox))
+            yield ForkClient(config, parent, ours, port, sandboxed=bool(sandbox))
 
 
 def _inherited_environment(sandboxed: bool, network: bool) -> dict[str, str]:

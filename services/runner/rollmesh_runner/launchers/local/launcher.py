@@ -14,8 +14,8 @@ from rollmesh.rpc.credentials import environment_without_credentials
 from rollmesh.runtime.processes import describe_exit, first_of, reserved_ports, running
 from rollmesh.v1 import sidecar_pb2, sidecar_pb2_grpc
 from rollmesh_runner.launchers.agent_env import mesh_variables
-from rollmesh_runner.launchers.base import Ending, Job, TimeLimit
-from rollmesh_runner.launchers.local.fork_client import Spawner, start_spawner
+from rollmesh_runner.launchers.base import AgentResult, AgentSpec, TimeLimit
+from rollmesh_runner.launchers.local.fork_client import ForkClient, start_fork_server
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 from rollmesh_sidecar.settings import SETTINGS_VARIABLE, SidecarSettings
 
@@ -28,20 +28,20 @@ class LocalLauncher:
         settings: SidecarSettings,
         sidecar: asyncio.subprocess.Process,
         relay: sidecar_pb2_grpc.RelayServiceStub,
-        spawner: Spawner,
+        forks: ForkClient,
     ) -> None:
         self._settings = settings
         self._sidecar = sidecar
         self._relay = relay
-        self._spawner = spawner
+        self._forks = forks
         self.envoy_admin = settings.sockets.admin
 
     def adopted(self) -> Sequence[str]:
         return ()
 
-    async def run(self, job: Job, time_limit: TimeLimit) -> Ending:
+    async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         env = mesh_variables(self._settings.url, job.agent_credential, job.claims, task_file="")
-        ending = await self._spawner.run(job.task, env | job.env, time_limit)
+        ending = await self._forks.run(job.task, env | job.env, time_limit)
         # Whether the mesh failed the agent shows in spans that may still be on their way.
         await self.flush()
         return ending
@@ -51,7 +51,7 @@ class LocalLauncher:
         await persist(lambda: self._relay.Flush(sidecar_pb2.FlushRequest()))
 
     async def watch(self) -> None:
-        await first_of(self._watch_sidecar(), self._spawner.watch())
+        await first_of(self._watch_sidecar(), self._forks.watch())
 
     async def _watch_sidecar(self) -> None:
         raise RuntimeError(f"the sidecar {describe_exit(await self._sidecar.wait())}")
@@ -76,8 +76,8 @@ async def local_launcher(
         async with (
             running([sys.executable, "-P", "-m", "rollmesh_sidecar"], env=env) as sidecar,
             connect(f"unix:{settings.sockets.trusted}") as channel,
-            start_spawner(config, settings.port, [settings.folder, *private]) as spawner,
+            start_fork_server(config, settings.port, [settings.folder, *private]) as forks,
         ):
-            launcher = LocalLauncher(settings, sidecar, sidecar_pb2_grpc.RelayServiceStub(channel), spawner)
+            launcher = LocalLauncher(settings, sidecar, sidecar_pb2_grpc.RelayServiceStub(channel), forks)
             await first_of(launcher.flush(), launcher.watch())
             yield launcher

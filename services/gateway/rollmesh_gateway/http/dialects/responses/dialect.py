@@ -4,9 +4,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from rollmesh.json_types import Json
 from rollmesh.records.calls import whole_conversations
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
-from rollmesh_gateway.calls.types import Delta, Json, Reply, ToolCall
+from rollmesh_gateway.calls.types import Delta, Reply, ToolCall
 from rollmesh_gateway.http.dialects.base import event
 from rollmesh_gateway.http.dialects.openai import error_body
 from rollmesh_gateway.http.dialects.responses.request import read_request

@@ -7,8 +7,8 @@ from typing import Any
 import orjson
 
 from rollmesh import limits
+from rollmesh.json_types import Json
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
-from rollmesh_gateway.calls.types import Json
 from rollmesh_gateway.http.errors import ApiError
 
 REFERENCE = "item_reference"

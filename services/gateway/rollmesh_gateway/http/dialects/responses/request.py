@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rollmesh_gateway.calls.types import Json, Request, ToolCall
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import Request, ToolCall
 from rollmesh_gateway.http.dialects.base import (
     ModelName,
     TokenLimit,

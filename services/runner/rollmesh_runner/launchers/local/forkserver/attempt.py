@@ -1,4 +1,4 @@
-"""One attempt's two processes: the keeper, and the agent that it forks."""
+"""One attempt's two processes: the reaper, and the agent that it forks."""
 
 import _thread
 import contextlib
@@ -8,7 +8,7 @@ import signal
 import socket
 from typing import Any
 
-from rollmesh.runtime import reaper as tether
+from rollmesh.runtime import reaper
 from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_runner.launchers.local.sandbox import forwarder
 from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, Namespaces
@@ -26,14 +26,14 @@ def keep(plan: dict[str, Any], sandbox: Namespaces | None, control: int, *output
     if order is None:
         return
     try:
-        agent = _fork_confined(sandbox, order) if sandbox else tether.fork_tethered()
+        agent = _fork_confined(sandbox, order) if sandbox else reaper.fork_watched()
     except OSError as error:
         os.write(control, f"{json.dumps(str(error))}\n".encode())
         return
     if agent == 0:
         os.close(control)
         _be_the_agent(plan, order, *outputs)
-    os.write(control, b"%d\n" % (_watch_namespace if sandbox else tether.watch)(agent, control))
+    os.write(control, b"%d\n" % (_watch_namespace if sandbox else reaper.watch)(agent, control))
 
 
 def _be_the_agent(plan: dict[str, Any], order: dict[str, Any], stdout: int, stderr: int, result: int) -> None:
@@ -44,7 +44,7 @@ def _be_the_agent(plan: dict[str, Any], order: dict[str, Any], stdout: int, stde
     os.set_inheritable(result, False)
     os.environ.update(order["env"])
     if plan["command"]:
-        tether.become(plan["command"])
+        reaper.become(plan["command"])
     python_agent.run(plan["entry"], order["env"]["ROLLMESH_TASK_FILE"], order["load_only"], result)
 
 
@@ -71,21 +71,21 @@ def _fork_confined(sandbox: Namespaces, order: dict[str, Any]) -> int:
     return agent
 
 
-def _confine(sandbox: Namespaces, proc: int, port: int | None, keeper: socket.socket) -> None:
+def _confine(sandbox: Namespaces, proc: int, port: int | None, reaper: socket.socket) -> None:
     try:
         os.setsid()
         sandbox.confine(proc)
         listeners = [forwarder.listen(port)] if port and not sandbox.network else []
-        socket.send_fds(keeper, [_CONFINED], [listener.fileno() for listener in listeners])
+        socket.send_fds(reaper, [_CONFINED], [listener.fileno() for listener in listeners])
         for listener in listeners:
             listener.close()
     except OSError as error:
-        keeper.send(str(error).encode())
+        reaper.send(str(error).encode())
         os._exit(1)
 
 
 def _watch_namespace(agent: int, lifeline: int) -> int:
-    """As `tether.watch`, for the first process of a PID namespace, which can kill all the others in one step."""
+    """As `reaper.watch`, for the first process of a PID namespace, which can kill all the others in one step."""
     _thread.start_new_thread(_kill_on_hang_up, (lifeline,))
     while (ended := os.wait())[0] != agent:
         pass
@@ -104,6 +104,6 @@ def _kill_on_hang_up(lifeline: int) -> None:
 
 def _kill_the_others() -> None:
     if os.getpid() != 1:
-        raise RuntimeError("the keeper is not in a PID namespace of its own")
+        raise RuntimeError("the reaper is not in a PID namespace of its own")
     with contextlib.suppress(ProcessLookupError):
         os.kill(-1, signal.SIGKILL)

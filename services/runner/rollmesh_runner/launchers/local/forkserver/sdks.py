@@ -1,4 +1,4 @@
-"""Has the model SDKs do, once in the warm parent, the work that they put off until their first request."""
+"""Has the model SDKs do, once in the fork server, the work that they put off until their first request."""
 
 import importlib
 import sys

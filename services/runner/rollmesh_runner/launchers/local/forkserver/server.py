@@ -1,6 +1,6 @@
-"""The warm parent. It imports the agent's third-party libraries, never sees a task, and forks for each attempt.
+"""The fork server. It imports the agent's third-party libraries, never sees a task, and forks for each attempt.
 
-Each fork is a keeper: it forks the agent, and ends the agent's whole tree when the runner hangs up or dies.
+Each fork is a reaper: it forks the agent, and ends the agent's whole tree when the runner hangs up or dies.
 """
 
 import contextlib
@@ -36,8 +36,7 @@ def _hide_our_modules() -> None:
 def main() -> None:
     sys.path[0] = os.getcwd()
     _expose_our_modules()
-    from rollmesh_runner.launchers.local.forkserver import attempt as child
-    from rollmesh_runner.launchers.local.forkserver import preload
+    from rollmesh_runner.launchers.local.forkserver import attempt, preload
     from rollmesh_runner.launchers.local.sandbox import namespaces
 
     _hide_our_modules()
@@ -52,7 +51,7 @@ def main() -> None:
     # Otherwise each child's first collection would copy every page.
     gc.freeze()
     fork = sandbox.fork if sandbox else os.fork
-    _serve(socket.socket(fileno=PLAN["orders"]), fork, lambda descriptors: child.keep(PLAN, sandbox, *descriptors))
+    _serve(socket.socket(fileno=PLAN["orders"]), fork, lambda descriptors: attempt.keep(PLAN, sandbox, *descriptors))
 
 
 def _serve(orders: socket.socket, fork: Callable[[], int], keep: Callable[[list[int]], None]) -> None:

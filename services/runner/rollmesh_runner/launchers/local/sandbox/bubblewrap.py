@@ -1,4 +1,4 @@
-"""The local sandbox. Bubblewrap gives the warm parent its view of the files, and each attempt narrows that further."""
+"""The local sandbox. Bubblewrap gives the fork server its view of the files, and each attempt narrows that further."""
 
 import functools
 import shutil

@@ -1,4 +1,4 @@
-"""Each attempt's own namespaces, inside those that bubblewrap made for the warm parent.
+"""Each attempt's own namespaces, inside those that bubblewrap made for the fork server.
 
 Run as a script, it takes every step once, to tell whether this machine allows them.
 """
@@ -28,7 +28,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Namespaces:
-    """It is made in the warm parent. Its methods come in the order in which an attempt's processes call them."""
+    """It is made in the fork server. Its methods come in the order in which an attempt's processes call them."""
 
     def __init__(self, network: bool, megabytes: int, hidden: list[str], runs: str) -> None:
         self.network = network
@@ -46,22 +46,22 @@ class Namespaces:
         self._mount_private_folders()
 
     def undo(self) -> None:
-        """Put the mounts back, for a warm parent that has to start over."""
+        """Put the mounts back, for a fork server that has to start over."""
         for folder in (*self._carried, PRIVATE):
             _call("umount2", os.fsencode(folder), _DETACH, about=folder)
         os.chdir(self._folder)
 
     def fork(self) -> int:
-        """Fork a keeper. It is the first process of a new PID namespace, which ends with it."""
+        """Fork a reaper. It is the first process of a new PID namespace, which ends with it."""
         _call("unshare", _NEW_PIDS)
-        if keeper := os.fork():
+        if reaper := os.fork():
             _call("setns", self._pids, _NEW_PIDS)
         else:
             os.close(self._pids)
-        return keeper
+        return reaper
 
     def furnish(self) -> int:
-        """Give the keeper the attempt's own files. Returns the only way to write to /proc, for `confine`."""
+        """Give the reaper the attempt's own files. Returns the only way to write to /proc, for `confine`."""
         _call("unshare", _NEW_MOUNTS | _NEW_IPC)
         self._hide_again()
         self._mount_private_folders()
@@ -92,7 +92,7 @@ class Namespaces:
         _drop_privileges()
 
     def _hide_again(self) -> None:
-        """A file that is replaced loses its cover, and runs may have started since the warm parent did."""
+        """A file that is replaced loses its cover, and runs may have started since the fork server did."""
         runs = []
         with contextlib.suppress(OSError):
             runs = [run.path for run in os.scandir(self._runs) if os.path.exists(f"{run.path}/run.json")]
