@@ -9,8 +9,8 @@ import asyncio
 import random
 import tempfile
 
-from tests.project import Project
-from tests.simulated import Agent, CountingBackend, mesh_of, train
+from tests.support.project import Project
+from tests.support.simulated import Agent, CountingBackend, mesh_of, train
 
 MEDIAN_ROLLOUT_SECONDS, SIGMA = 0.4, 0.8
 STEP_SECONDS = 1.0

@@ -5,8 +5,8 @@ import contextlib
 import sys
 import tempfile
 
-from tests.chaos import Chaos, violations
-from tests.postgres import postgres
+from tests.support.chaos import Chaos, violations
+from tests.support.postgres import postgres
 
 
 def main() -> None:

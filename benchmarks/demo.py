@@ -17,7 +17,7 @@ import psutil
 
 from rollmesh.config import load_config
 from rollmesh.run.folder import RunFolder
-from tests.project import ROLLMESH
+from tests.support.project import ROLLMESH
 
 DEMO = Path(__file__).parents[1] / "examples" / "calculator"
 

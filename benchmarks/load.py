@@ -21,8 +21,8 @@ import uvloop
 from rollmesh import Client
 from rollmesh.runtime.context import SERVICES
 from rollmesh.runtime.processes import first_of, running
-from tests.project import Project
-from tests.simulated import SECRET, Agent, mesh_of, run_runner
+from tests.support.project import Project
+from tests.support.simulated import SECRET, Agent, mesh_of, run_runner
 
 GROUP_SIZE = 8
 

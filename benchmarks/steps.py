@@ -18,7 +18,7 @@ from benchmarks.peers import environments
 from benchmarks.peers.worker import worker
 from rollmesh import Client
 from rollmesh.run.folder import RunFolder
-from tests.project import ROLLMESH
+from tests.support.project import ROLLMESH
 
 SINGLE_TURN = environments.ROOT / "benchmarks/single_turn"
 

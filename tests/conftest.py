@@ -1,8 +1,8 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests import postgres
-from tests.gpu_machine import machine  # noqa: F401
+from tests.support import postgres
+from tests.support.gpu_machine import machine  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ from benchmarks.cuda.speed import MICRO_BATCH_TOKENS
 from rollmesh.models.tree_attention.cuda_kernel import fused_attention
 from rollmesh.models.tree_attention.interface import Attention
 from rollmesh.models.tree_attention.plan import TreePlan
-from tests.real_shapes import MEDIUM, real_config
+from tests.support.real_shapes import MEDIUM, real_config
 
 META = Bench(torch.device("meta"))
 

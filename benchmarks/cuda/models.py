@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from benchmarks.cuda.bench import Bench
-from tests import tiny_models
-from tests.real_shapes import MEDIUM, real_config
+from tests.support import tiny_models
+from tests.support.real_shapes import MEDIUM, real_config
 
 _MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
 

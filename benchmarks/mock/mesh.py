@@ -18,8 +18,8 @@ from rollmesh.v1 import gateway_pb2, scheduler_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_learner.rollouts.client import RolloutClient
-from tests.project import Project
-from tests.simulated import SECRET, mesh_of
+from tests.support.project import Project
+from tests.support.simulated import SECRET, mesh_of
 
 
 class Rollmesh(System):

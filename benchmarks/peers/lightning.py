@@ -17,7 +17,7 @@ from benchmarks.mock.agent import WORDS
 from benchmarks.mock.system import AGENT, System
 from benchmarks.peers import environments
 from rollmesh.runtime.processes import running
-from tests.ports import free_ports
+from tests.support.ports import free_ports
 
 # Its default is 10 s.
 POLL_SECONDS = 0.05

@@ -37,7 +37,7 @@ def up(namespace, project, *arguments):
 
 
 def make_project(folder):
-    from tests.tiny_models import make_model
+    from tests.support.tiny_models import make_model
 
     shutil.copytree(EXAMPLE, folder)
     cluster.copy_agent(folder / "agent")

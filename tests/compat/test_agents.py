@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.compat.environments import node_modules, python_environment
-from tests.data.commands import EXAMPLES, rollmesh, scripted, write_tasks
+from tests.library.datasets.commands import EXAMPLES, rollmesh, scripted, write_tasks
 
 AGENTS = Path(__file__).parent / "agents"
 AUTOGEN = EXAMPLES / "calc_x/requirements.txt"

@@ -8,8 +8,8 @@ import pytest
 from rollmesh_learner.algorithm.types import Trajectory
 from rollmesh_learner.backends.base import Batch
 from rollmesh_learner.backends.torch import TorchBackend
-from tests.learner.backend_contract import PROBE, RATE, assert_same_weights, exported, probe, sample
-from tests.tiny_models import VOCAB_SIZE, plain_model
+from tests.learner.backends.backend_contract import PROBE, RATE, assert_same_weights, exported, probe, sample
+from tests.support.tiny_models import VOCAB_SIZE, plain_model
 
 
 def two_turn_batch(folder):

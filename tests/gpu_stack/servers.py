@@ -4,7 +4,7 @@ import os
 from contextlib import asynccontextmanager
 
 from rollmesh_gateway.engines.vllm import VllmEngine
-from tests.tiny_models import config_for
+from tests.support.tiny_models import config_for
 
 NEWEST = os.environ.get("ROLLMESH_TEST_VLLM_PYTHON")
 # The CPU's attention kernels take no smaller heads. One head for keys makes two workers hold copies of it.

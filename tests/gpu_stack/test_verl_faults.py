@@ -12,13 +12,13 @@ from rollmesh.errors import RollmeshError, UsageError
 from rollmesh_learner.backends.verl import VerlBackend
 from tests.gpu_stack.against_torch import assert_learns_as_torch_does, two_turn_batch
 from tests.gpu_stack.children import descendants, survivors
-from tests.learner.backend_contract import GENTLE, PROBE, new_folder
-from tests.tiny_models import config_for, make_model
+from tests.learner.backends.backend_contract import GENTLE, PROBE, new_folder
+from tests.support.tiny_models import config_for, make_model
 
 LEARNER = """
 import sys
 from rollmesh.config import Config
-from rollmesh_learner.backends.verl.cluster import connected
+from rollmesh_learner.backends.verl.ray_cluster import connected
 
 with connected(Config.model_validate_json(sys.argv[1])):
     import ray
@@ -30,7 +30,7 @@ VISITOR = """
 import contextlib, pathlib, sys
 import ray
 from rollmesh.config import Config
-from rollmesh_learner.backends.verl.cluster import connected
+from rollmesh_learner.backends.verl.ray_cluster import connected
 
 process = pathlib.Path("/proc/self")
 for _ in range(4):

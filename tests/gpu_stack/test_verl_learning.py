@@ -12,7 +12,7 @@ from rollmesh_learner.backends.torch import TorchBackend
 from rollmesh_learner.backends.verl import VerlBackend, backend
 from rollmesh_learner.backends.verl.settings import worker_config
 from tests.gpu_stack.against_torch import assert_learns_as_torch_does, two_turn_batch
-from tests.learner.backend_contract import (
+from tests.learner.backends.backend_contract import (
     CLASSIC,
     GENTLE,
     BackendContract,
@@ -21,7 +21,7 @@ from tests.learner.backend_contract import (
     exported,
     new_folder,
 )
-from tests.tiny_models import (
+from tests.support.tiny_models import (
     TREE_ARCHITECTURES,
     VOCAB_SIZE,
     config_for,

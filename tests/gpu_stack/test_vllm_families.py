@@ -17,9 +17,9 @@ from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.weights.publisher import PROBE
 from rollmesh_learner.weights.transport import SharedFolder, StreamServer
-from tests.gateway.engine_contract import PROMPT, assert_sampled_from, complete
+from tests.gateway.engines.engine_contract import PROMPT, assert_sampled_from, complete
 from tests.gpu_stack.servers import NEWEST, SHAPE, started
-from tests.tiny_models import config_for, make_model, plain_model
+from tests.support.tiny_models import config_for, make_model, plain_model
 
 _LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
 FAMILIES = {

@@ -10,10 +10,10 @@ import pytest_asyncio
 import torch
 
 from rollmesh_gateway.engines.base import Chunk, Fingerprint, Sampling
-from tests.gateway.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete, stream_of
+from tests.gateway.engines.engine_contract import PROMPT, EngineContract, assert_sampled_from, complete, stream_of
 from tests.gpu_stack.children import descendants, receiving
 from tests.gpu_stack.servers import SHAPE, started
-from tests.tiny_models import changed_copy, make_model, plain_fingerprint, plain_logprobs, plain_model
+from tests.support.tiny_models import changed_copy, make_model, plain_fingerprint, plain_logprobs, plain_model
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -6,14 +6,14 @@ import subprocess
 import sys
 import time
 from itertools import accumulate
-from pathlib import Path
 
 import pytest
 
 from tests.gpu_stack.children import descendants, is_receiving
-from tests.tiny_models import plain_logprobs, plain_model
+from tests.support.paths import ROOT
+from tests.support.tiny_models import plain_logprobs, plain_model
 
-CALCULATOR = Path(__file__).parents[2] / "examples" / "calculator"
+CALCULATOR = ROOT / "examples" / "calculator"
 SETTINGS = [
     *("inference.engine=vllm", "inference.context_length=512", "learner.backend=verl", "learner.verl.workers=2"),
     *("train.steps=3", "train.tasks_per_step=2", "eval.limit=2", "run.checkpoint_every=1", "run.keep_checkpoints=3"),

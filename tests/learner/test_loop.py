@@ -13,8 +13,8 @@ from rollmesh.errors import RollmeshError
 from rollmesh_gateway.engines.base import EngineError
 from rollmesh_gateway.engines.factory import create_engine
 from rollmesh_learner.backends.base import Update
-from tests.project import Project, wait_until
-from tests.simulated import Agent, CountingBackend, mesh_of, train, training, until
+from tests.support.project import Project, wait_until
+from tests.support.simulated import Agent, CountingBackend, mesh_of, train, training, until
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from google.rpc.status_pb2 import Status
 
 from rollmesh import Client, limits
-from tests.project import Project
+from tests.support.project import Project
 
 AGENT = """
 import asyncio, json, os, random, re, sys, urllib.error, urllib.request

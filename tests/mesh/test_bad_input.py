@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.project import Project
+from tests.support.project import Project
 
 
 def refusal(project, *arguments, command="train"):

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.chaos import VICTIMS, Chaos, violations
+from tests.support.chaos import VICTIMS, Chaos, violations
 
 pytestmark = pytest.mark.slow
 

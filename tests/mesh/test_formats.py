@@ -2,15 +2,13 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
 from rollmesh import Client
 from rollmesh.run.folder import FORMAT, RunFolder
-from tests.project import Project
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+from tests.support.paths import FIXTURES
+from tests.support.project import Project
 
 
 def keys_in(run):

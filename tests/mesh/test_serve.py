@@ -12,8 +12,8 @@ from rollmesh.config import load_config
 from rollmesh.errors import UsageError
 from rollmesh.rpc.addresses import check_listening, chosen_addresses
 from rollmesh.run.folder import RunFolder
-from tests.ports import free_ports
-from tests.project import AGENT, ROLLMESH, Project, wait_until
+from tests.support.ports import free_ports
+from tests.support.project import AGENT, ROLLMESH, Project, wait_until
 
 
 @contextlib.contextmanager

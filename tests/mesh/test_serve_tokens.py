@@ -14,9 +14,9 @@ from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_gateway.main import run as run_gateway
-from tests.project import Project
 from tests.scheduler import harness
 from tests.scheduler.harness import LOST, call_span, refused, scheduler
+from tests.support.project import Project
 
 
 class Runner:

@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-from pathlib import Path
 
 import grpc
 import pytest
@@ -15,8 +14,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from rollmesh import Client, UsageError
-from tests.ports import free_ports
-from tests.project import Project, wait_until
+from tests.support.paths import FIXTURES
+from tests.support.ports import free_ports
+from tests.support.project import Project, wait_until
 
 HANGS_FROM_TASK_FOUR = """
 import subprocess, time
@@ -149,7 +149,7 @@ def test_run_over_tls_on_postgres_takes_no_plain_connection_and_saves_no_secret(
 
 
 def test_finished_run_whose_postgres_is_gone_is_an_error_and_not_a_wait(project):
-    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", project.run)
+    shutil.copytree(FIXTURES / "format-1", project.run)
     config = yaml.safe_load((project.run / "config.yaml").read_text())
     url = f"postgresql://rollmesh@127.0.0.1:{free_ports(1)[0]}/rollmesh"
     (project.run / "config.yaml").write_text(yaml.safe_dump(config | {"mesh": {"database": url}}))

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from tests.observability.relay import relay
-from tests.project import Project, wait_until
+from tests.support.project import Project, wait_until
 
 AGENT = """
 import os, pathlib, secrets, time

@@ -8,16 +8,15 @@ import socket
 import subprocess
 import urllib.parse
 import urllib.request
-from pathlib import Path
 
 import pytest
 import yaml
 
 from rollmesh.runtime.processes import under_reaper
-from tests.ports import free_ports
-from tests.project import wait_until
+from tests.support.paths import ROOT
+from tests.support.ports import free_ports
+from tests.support.project import wait_until
 
-ROOT = Path(__file__).parents[2]
 PATH = os.pathsep.join([*os.get_exec_path(), str(ROOT / ".cache/tools/bin")])
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

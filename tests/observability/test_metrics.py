@@ -16,9 +16,9 @@ from rollmesh_cli.checks.monitoring import check_monitoring
 from rollmesh_gateway.telemetry.metrics import REGISTRY
 from rollmesh_learner.backends.base import Update
 from rollmesh_learner.backends.dummy import DummyBackend
-from tests import simulated
 from tests.observability.programs import ROOT, get, program, prometheus
-from tests.project import Project, wait_until
+from tests.support import simulated
+from tests.support.project import Project, wait_until
 
 GRAFANA = ROOT / "deploy/grafana"
 NEED_A_MODEL = ("rollmesh_logprob_gap", "rollmesh_entropy", "rollmesh_grad_norm")

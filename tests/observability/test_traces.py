@@ -13,10 +13,10 @@ from rollmesh.rpc.server import Service, serve
 from rollmesh.telemetry import collector, spans
 from rollmesh.telemetry.spans import attributes_of
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
-from tests import simulated
 from tests.observability.programs import get, jaeger
 from tests.observability.relay import relay
-from tests.project import Project, wait_until
+from tests.support import simulated
+from tests.support.project import Project, wait_until
 
 
 @pytest.fixture(autouse=True)

@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -12,9 +11,10 @@ from rollmesh.run.folder import RunFolder
 from rollmesh.run.usage import Usage
 from rollmesh_cli.report.devices import DeviceTime, device_times
 from rollmesh_cli.report.page import write_report
-from tests.gpu_machine import project
-from tests.project import Project
-from tests.simulated import CountingBackend, mesh_of, train
+from tests.support.gpu_machine import project
+from tests.support.paths import FIXTURES
+from tests.support.project import Project
+from tests.support.simulated import CountingBackend, mesh_of, train
 
 SECONDS = {"rollouts": 50, "training": 30, "publishing": 4, "validating": 10, "saving": 6}
 IN_STEP = {"rollouts": 40, "validating": 8}
@@ -96,7 +96,7 @@ async def test_sampling_during_training_is_seen_and_a_resume_adds_to_the_record(
 
 
 def test_run_with_no_record_has_a_report_without_the_section(tmp_path):
-    run = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "format-1", tmp_path / "run")
+    run = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
     write_report(str(run), tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text()
     assert ('id="time"' in page, 'id="devices"' in page) == (True, False)

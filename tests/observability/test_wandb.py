@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 
-from tests import simulated
-from tests.project import ROLLMESH, Project
+from tests.support import simulated
+from tests.support.project import ROLLMESH, Project
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="the `wandb` extra is not installed")
 

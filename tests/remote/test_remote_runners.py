@@ -10,8 +10,8 @@ import pytest
 import trustme
 
 from rollmesh import Client
-from tests.project import ROLLMESH, Project, wait_until
 from tests.remote.network import machines, obstacle
+from tests.support.project import ROLLMESH, Project, wait_until
 
 pytestmark = [pytest.mark.skipif(bool(obstacle()), reason=str(obstacle())), pytest.mark.timeout(1800)]
 

@@ -21,7 +21,7 @@ from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_scheduler.main import run
-from tests.ports import free_ports
+from tests.support.ports import free_ports
 
 SIGNER = Signer("a secret for the tests")
 LOST = pb.Result(fault=pb.FAULT_INFRASTRUCTURE, cause="evicted", error="the pod was evicted")

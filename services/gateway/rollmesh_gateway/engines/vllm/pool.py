@@ -122,7 +122,7 @@ class ReplicaPool:
         try:
             async with asyncio.timeout_at(deadline):
                 while not ready():
-                    if all(monitor.done() for keeper in self._monitors):
+                    if all(monitor.done() for monitor in self._monitors):
                         raise RollmeshError(self._explain("vLLM keeps failing"))
                     await self._change()
         except TimeoutError:
