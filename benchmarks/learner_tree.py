@@ -17,8 +17,7 @@ import transformers
 
 from benchmarks.figures import Pairs, show
 from rollmesh.config import Config
-from rollmesh_learner.algorithm.types import Sample, Trajectory
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch, Sample, Trajectory
 from rollmesh_learner.backends.torch import TorchBackend
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

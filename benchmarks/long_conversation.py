@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.learner_tree import LEARNING_RATE, make_group, small_model, timed, torch_backend
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch
 
 
 def peak_gigabytes() -> float:

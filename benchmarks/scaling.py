@@ -18,8 +18,7 @@ from benchmarks.figures import Pairs, show
 from benchmarks.learner_tree import LEARNING_RATE, make_group, small_model, torch_backend
 from benchmarks.mock.mesh import rollmesh
 from rollmesh_learner.algorithm.prefix_tree import micro_batches
-from rollmesh_learner.algorithm.types import Trajectory
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch, Trajectory
 
 
 async def mesh_rows(repeats: int) -> list[Pairs]:

@@ -22,8 +22,7 @@ from rollmesh.models.tree_attention.plan import TreePlan
 from rollmesh.models.tree_attention.reference import plain_attention
 from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
-from rollmesh_learner.algorithm.types import Sample, Trajectory
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch, Sample, Trajectory
 from rollmesh_learner.backends.network import Network
 from rollmesh_learner.backends.torch import TorchBackend
 

@@ -20,7 +20,7 @@ from rollmesh.models.tree_attention.masked import masked_attention
 from rollmesh.models.tree_attention.plan import TreePlan
 from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch
 from rollmesh_learner.backends.network import Network
 from rollmesh_learner.backends.torch import TorchBackend
 

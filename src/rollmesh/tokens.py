@@ -1,8 +1,11 @@
-"""What two sequences have in common."""
+"""Sequences of token ids."""
 
 from typing import Any
 
+import numpy as np
 import numpy.typing as npt
+
+Tokens = npt.NDArray[np.int32]
 
 
 def shared_length(one: npt.NDArray[Any], other: npt.NDArray[Any]) -> int:

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rollmesh_learner.algorithm.types import Trajectory
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch, Trajectory
 from rollmesh_learner.backends.torch import TorchBackend
 from tests.learner.backends.backend_contract import PROBE, RATE, assert_same_weights, exported, probe, sample
 from tests.support.tiny_models import VOCAB_SIZE, plain_model

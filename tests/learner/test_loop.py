@@ -12,7 +12,7 @@ from rollmesh import Client
 from rollmesh.errors import RollmeshError
 from rollmesh_gateway.engines.base import EngineError
 from rollmesh_gateway.engines.factory import create_engine
-from rollmesh_learner.backends.base import Update
+from rollmesh_learner.algorithm.types import Update
 from tests.support.project import Project, wait_until
 from tests.support.simulated import Agent, CountingBackend, mesh_of, train, training, until
 

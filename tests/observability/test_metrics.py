@@ -14,7 +14,7 @@ from rollmesh.config.monitoring import METRICS_SOURCES
 from rollmesh.telemetry.metrics import BoundedLabel, new_registry, page_of, serving_metrics
 from rollmesh_cli.checks.monitoring import check_monitoring
 from rollmesh_gateway.telemetry.metrics import REGISTRY
-from rollmesh_learner.backends.base import Update
+from rollmesh_learner.algorithm.types import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from tests.observability.programs import ROOT, get, program, prometheus
 from tests.support import simulated

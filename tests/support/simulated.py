@@ -17,7 +17,7 @@ from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_gateway.app import open_gateway
 from rollmesh_learner import main as learner
-from rollmesh_learner.backends.base import Update
+from rollmesh_learner.algorithm.types import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from rollmesh_runner.attempt import AttemptRunner
 from rollmesh_runner.grading.graders import Graders

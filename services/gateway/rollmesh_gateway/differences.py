@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rollmesh.records.calls import Tokens
-from rollmesh.tokens import shared_length
+from rollmesh.tokens import Tokens, shared_length
 from rollmesh.v1.gateway_pb2 import Call
 
 # An agent may interleave several conversations, each with a base of its own.

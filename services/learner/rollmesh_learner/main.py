@@ -27,7 +27,7 @@ from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.loop import train
 from rollmesh_learner.reporting import prometheus
-from rollmesh_learner.reporting.exporters import open_monitors
+from rollmesh_learner.reporting.exporters import open_exporters
 from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.reporting.stalls import report_stalls
@@ -109,15 +109,15 @@ async def _learn(
             for line in files.validations:
                 progress.validated(line)
             transports = stack.enter_context(open_transports(folder.path, backend, config.mesh.stream_weights))
-            policy = WeightPublisher(config, rollouts.gateway, backend, transports, state)
+            publisher = WeightPublisher(config, rollouts.gateway, backend, transports, state)
             await rollouts.rewind(state.step)
-            await policy.publish()
-        exporters = await stack.enter_async_context(open_monitors(config, rollouts, progress))
+            await publisher.publish()
+        exporters = await stack.enter_async_context(open_exporters(config, rollouts, progress))
         run = Run(config, splits, state, rollouts, backend, checkpoints, files, progress, controls, exporters)
         try:
             task_queue = None if tasks is None else TaskQueue(config.train, tasks, rollouts, state, progress)
-            work = train(run, task_queue, policy) if task_queue else run.validate()
-            await first_of(work, policy.keep_published(config.mesh.lease_seconds))
+            work = train(run, task_queue, publisher) if task_queue else run.validate()
+            await first_of(work, publisher.keep_published(config.mesh.lease_seconds))
         except StopRequestedError:
             await run.stop()
         else:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import orjson
 
 from rollmesh.rpc.client import bearer, persist
@@ -13,7 +12,6 @@ from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh.v1.scheduler_pb2 import CallSpan
 
-Tokens = npt.NDArray[np.int32]
 # Envoy's flags for a connection to the gateway that broke.
 _BROKEN = {"UF", "UC", "UR", "UH", "UPE"}
 

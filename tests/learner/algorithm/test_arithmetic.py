@@ -23,13 +23,14 @@ def configured(on_failure="worst", **sections):
 
 def advantages(*groups, **settings):
     trajectories = [[Trajectory("r", [], None if r == FAILED else r, r == FAILED) for r in group] for group in groups]
-    return [one.advantage for one in with_advantages(trajectories, configured(**settings))]
+    config = configured(**settings)
+    return [one.advantage for one in with_advantages(trajectories, config.algorithm.advantage, config.agent.on_failure)]
 
 
 def test_each_rollout_counts_once_in_the_baseline_however_many_calls_it_made():
     call = Sample(np.array([1], np.int32), np.array([2], np.int32), np.zeros(1, np.float32))
     group = [Trajectory("r", [call] * calls, reward) for reward, calls in [(1, 2), (0, 1), (1, 2), (0, 1)]]
-    assert [one.advantage for one in with_advantages([group], configured())] == [0.5, -0.5, 0.5, -0.5]
+    assert [one.advantage for one in with_advantages([group], "mean", "worst")] == [0.5, -0.5, 0.5, -0.5]
 
 
 @pytest.mark.parametrize(
@@ -65,8 +66,8 @@ def test_a_failed_agent_trains_as_the_config_says(rule, expected):
     ],
 )
 def test_the_learning_rate_follows_its_schedule(optimizer, expected):
-    config = configured(train={"learning_rate": 1.0}, learner={"optimizer": optimizer})
-    assert [learning_rate(config, step, 4) for step in range(1, 5)] == pytest.approx(expected)
+    config = configured(learner={"optimizer": optimizer})
+    assert [learning_rate(1.0, config.learner.optimizer, step, 4) for step in range(1, 5)] == pytest.approx(expected)
 
 
 def pushes(ratios, advantage, reference=None, **algorithm):

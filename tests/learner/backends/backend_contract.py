@@ -20,8 +20,7 @@ from rollmesh.config.learner import AlgorithmConfig
 from rollmesh.errors import RollmeshError
 from rollmesh.transfer.receiver import Receiver
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.algorithm.types import Sample, Trajectory
-from rollmesh_learner.backends.base import Batch
+from rollmesh_learner.algorithm.types import Batch, Sample, Trajectory
 from tests.support.tiny_models import plain_distributions, plain_fingerprint, plain_logprobs, plain_model
 
 PROBE = list(range(20, 32))

@@ -13,9 +13,8 @@ from rollmesh_gateway.engines.base import Sampling
 from rollmesh_gateway.engines.torch import TorchEngine
 from rollmesh_learner.algorithm.loss import Objective, policy_loss
 from rollmesh_learner.algorithm.prefix_tree import micro_batches
-from rollmesh_learner.algorithm.types import Trajectory
+from rollmesh_learner.algorithm.types import Batch, Trajectory
 from rollmesh_learner.backends import network
-from rollmesh_learner.backends.base import Batch
 from rollmesh_learner.backends.torch import TorchBackend
 from rollmesh_learner.backends.torch import backend as backend_module
 from tests.learner.backends.backend_contract import (

@@ -7,7 +7,7 @@ from rollmesh.transfer.links import SharedSlot
 from rollmesh.transfer.sender import Sender
 from rollmesh_gateway.engines.vllm import VllmEngine, pool
 from rollmesh_learner import main as learner
-from rollmesh_learner.backends.base import Update
+from rollmesh_learner.algorithm.types import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from tests.gateway.engines.fake_vllm import KEY, FakeVllm, logprob
 from tests.support.project import Project

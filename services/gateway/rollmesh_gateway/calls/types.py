@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 
 from rollmesh.json_types import Json
 from rollmesh.limits import MIB
-from rollmesh.records.calls import Tokens
+from rollmesh.tokens import Tokens
 from rollmesh.v1.gateway_pb2 import Policy
 from rollmesh_gateway.calls.attempts import OpenAttempt
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from rollmesh.errors import RollmeshError
-from rollmesh.records.calls import Tokens
+from rollmesh.tokens import Tokens
 from rollmesh_gateway.calls.attempts import Stopwatch, derive_seed
 from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Choice, Exchange, Request
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling

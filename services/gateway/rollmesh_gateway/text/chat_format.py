@@ -10,7 +10,7 @@ import numpy as np
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
 from rollmesh.json_types import Json
-from rollmesh.records.calls import Tokens
+from rollmesh.tokens import Tokens
 from rollmesh_gateway.calls.types import Request
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError
 from rollmesh_gateway.text.messages import for_template, with_system_as_user, with_tools_as_text

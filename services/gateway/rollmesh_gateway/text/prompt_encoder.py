@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from rollmesh.limits import MIB
-from rollmesh.records.calls import Tokens
+from rollmesh.tokens import Tokens
 from rollmesh_gateway.text.tokenizer import BREAK, Tokenizer
 
 _SHARED_PIECES = 128

@@ -6,22 +6,26 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Literal
 
-from rollmesh.config import Config
 from rollmesh_learner.algorithm.types import Trajectory
+
+AdvantageKind = Literal["mean", "std", "rloo"]
+OnFailure = Literal["worst", "exclude"] | float
 
 # Rewards this close differ by rounding alone, which AdamW would scale up into a full step.
 _ROUNDING = 1e-9
 _STD_FLOOR = 1e-6
 
 
-def with_advantages(groups: Sequence[Sequence[Trajectory]], config: Config) -> list[Trajectory]:
+def with_advantages(
+    groups: Sequence[Sequence[Trajectory]], kind: AdvantageKind, on_failure: OnFailure
+) -> list[Trajectory]:
     """The rollouts of the groups that have something to teach, each with its advantage."""
     kept: list[Trajectory] = []
     for group in groups:
-        scored = _scored(group, config.agent.on_failure)
+        scored = _scored(group, on_failure)
         rewards = [reward for _, reward in scored]
         if differ(rewards):
-            advantages = group_advantages(rewards, config.algorithm.advantage)
+            advantages = group_advantages(rewards, kind)
             kept += [
                 replace(trajectory, reward=reward, advantage=advantage)
                 for (trajectory, reward), advantage in zip(scored, advantages, strict=True)
@@ -29,7 +33,7 @@ def with_advantages(groups: Sequence[Sequence[Trajectory]], config: Config) -> l
     return kept
 
 
-def group_advantages(rewards: Sequence[float], kind: Literal["mean", "std", "rloo"] = "mean") -> list[float]:
+def group_advantages(rewards: Sequence[float], kind: AdvantageKind = "mean") -> list[float]:
     """Each rollout's reward relative to the others on the same task."""
     baseline = fmean(rewards)
     match kind:
@@ -46,9 +50,7 @@ def differ(rewards: Sequence[float]) -> bool:
     return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=_ROUNDING, abs_tol=_ROUNDING)
 
 
-def _scored(
-    group: Sequence[Trajectory], on_failure: Literal["worst", "exclude"] | float
-) -> list[tuple[Trajectory, float]]:
+def _scored(group: Sequence[Trajectory], on_failure: OnFailure) -> list[tuple[Trajectory, float]]:
     """The rollouts that count, with the rewards that they count for."""
     earned = [one.reward for one in group if one.reward is not None and not one.agent_failed]
     penalty = min(earned, default=None) if on_failure == "worst" else None if on_failure == "exclude" else on_failure

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from rollmesh_learner.algorithm.prefix_tree import Targets
-from rollmesh_learner.algorithm.types import Trajectory
-from rollmesh_learner.backends.base import Batch, Update
+from rollmesh_learner.algorithm.types import Batch, Trajectory, Update
 
 if TYPE_CHECKING:
     from rollmesh.config.learner import AlgorithmConfig

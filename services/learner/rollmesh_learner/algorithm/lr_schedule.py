@@ -2,12 +2,11 @@
 
 import math
 
-from rollmesh.config import Config
+from rollmesh.config.learner import OptimizerConfig
 
 
-def learning_rate(config: Config, step: int, total_steps: int) -> float:
+def learning_rate(peak: float, optimizer: OptimizerConfig, step: int, total_steps: int) -> float:
     """The rate for a step, counted from 1. A schedule reaches its end just after the last step, so no step is idle."""
-    peak, optimizer = config.train.learning_rate, config.learner.optimizer
     if step <= optimizer.warmup_steps:
         return peak * step / optimizer.warmup_steps
     if optimizer.schedule == "constant":

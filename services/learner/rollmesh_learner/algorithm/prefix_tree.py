@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.tokens import shared_length
+from rollmesh.tokens import Tokens, shared_length
 from rollmesh_learner.algorithm.types import Trajectory
-
-if TYPE_CHECKING:
-    from rollmesh.records.calls import Tokens
 
 Indices = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float32]

@@ -1,15 +1,11 @@
-"""What the learner trains on."""
+"""What the learner trains on, and what comes of it."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 import numpy as np
 import numpy.typing as npt
 
-if TYPE_CHECKING:
-    from rollmesh.records.calls import Tokens
+from rollmesh.tokens import Tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,3 +34,27 @@ class Trajectory:
     @property
     def sampled_tokens(self) -> int:
         return sum(len(sample.completion_ids) for sample in self.samples)
+
+
+@dataclass(frozen=True)
+class Batch:
+    trajectories: list[Trajectory]
+    """Every rollout of the groups that were kept, with its advantage. Their number is the loss's N."""
+    policy_version: int
+    """The version of the weights that are about to be updated."""
+    learning_rate: float
+
+    @property
+    def has_signal(self) -> bool:
+        return any(trajectory.advantage and trajectory.samples for trajectory in self.trajectories)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What a step did. Each field goes into metrics.jsonl."""
+
+    updated: bool
+    tokens_forwarded: int = 0
+    logprob_gap: float | None = None
+    """The mean absolute difference from the sampler's logprobs, over the tokens that the current version sampled."""
+    metrics: dict[str, float] = field(default_factory=dict)

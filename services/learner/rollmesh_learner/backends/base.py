@@ -1,32 +1,11 @@
 """The seam between the training loop and whatever computes gradients."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.algorithm.types import Trajectory
-
-
-@dataclass(frozen=True)
-class Batch:
-    trajectories: list[Trajectory]
-    """Every rollout of the groups that were kept, with its advantage. Their number is the loss's N."""
-    policy_version: int
-    """The version of the weights that are about to be updated."""
-    learning_rate: float
-
-
-@dataclass(frozen=True)
-class Update:
-    """What a step did. Each field goes into metrics.jsonl."""
-
-    updated: bool
-    tokens_forwarded: int = 0
-    logprob_gap: float | None = None
-    """The mean absolute difference from the sampler's logprobs, over the tokens that the current version sampled."""
-    metrics: dict[str, float] = field(default_factory=dict)
+from rollmesh_learner.algorithm.types import Batch, Update
 
 
 class Backend(Protocol):

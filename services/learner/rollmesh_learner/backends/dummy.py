@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.backends.base import Batch, Update
+from rollmesh_learner.algorithm.types import Batch, Update
 
 
 class DummyBackend:

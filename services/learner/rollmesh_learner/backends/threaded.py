@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.backends.base import Backend, Batch, Update
+from rollmesh_learner.algorithm.types import Batch, Update
+from rollmesh_learner.backends.base import Backend
 
 T = TypeVar("T")
 

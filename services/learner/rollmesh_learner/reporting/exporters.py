@@ -41,7 +41,7 @@ class Exporters:
 
 
 @contextlib.asynccontextmanager
-async def open_monitors(config: Config, rollouts: RolloutClient, progress: Progress) -> AsyncIterator[Exporters]:
+async def open_exporters(config: Config, rollouts: RolloutClient, progress: Progress) -> AsyncIterator[Exporters]:
     wandb = WandbLog(config, config.wandb, rollouts, progress.notify) if config.wandb else None
     with open_collector(config.run.dir.name) as collector:
         try:

@@ -14,6 +14,7 @@ from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.reporting.exporters import Exporters
 from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.reporting.steps import StepReport
 from rollmesh_learner.rollouts.client import RolloutClient
 from rollmesh_learner.rollouts.validation import validate
 from rollmesh_learner.run.checkpoints import Checkpoints
@@ -22,6 +23,7 @@ from rollmesh_learner.run.state import RunState
 
 T = TypeVar("T")
 _SECONDS_TO_TIDY_UP = 20
+_DEFAULT_IDLE_STEPS = 20
 
 
 class StopRequestedError(Exception):
@@ -48,7 +50,42 @@ class Run:
 
         return await first_of(stopped(), work)
 
-    async def between_steps(self, last: bool) -> None:
+    async def remaining_steps(self, total_steps: int) -> range:
+        self.progress.set(total_steps=total_steps)
+        await self._between_steps(last=self.state.step >= total_steps)
+        return range(self.state.step + 1, total_steps + 1)
+
+    async def finish_step(self, report: StepReport, last: bool) -> None:
+        """Record a step. Raises if the run has had nothing to learn from for too long."""
+        self.state.step = report.step
+        self._record(report)
+        diagnosis = self._diagnose(report)
+        await self._between_steps(last=last or bool(diagnosis))
+        if diagnosis and not last:
+            await self.finish(complete=False)
+            raise RollmeshError(diagnosis)
+
+    def _record(self, report: StepReport) -> None:
+        line = report.line()
+        self.files.step(line)
+        self.progress.now.policy_version = self.state.policy_version
+        self.progress.stepped(line)
+        for problem in report.scores.problems():
+            self.progress.notify(problem)
+        self.exporters.step(line, report.collected.groups, report.batch.trajectories)
+
+    def _diagnose(self, report: StepReport) -> str | None:
+        """Count the steps in a row that taught nothing. Returns why the run should stop, if there are too many."""
+        self.state.idle_steps = idle = 0 if report.batch.has_signal else self.state.idle_steps + 1
+        limit = self.config.train.max_idle_steps or (_DEFAULT_IDLE_STEPS if self.backend.dtype else None)
+        if limit and idle >= limit:
+            cause = report.why_no_signal()
+            return f"nothing to learn from in {idle} steps in a row (train.max_idle_steps). In the last, {cause}."
+        if idle == 3 < report.step or idle == report.step == 1:
+            self.progress.notify(f"no update in step {report.step}: {report.why_no_signal()}")
+        return None
+
+    async def _between_steps(self, last: bool) -> None:
         """Save and validate if that is due, and wait out a pause."""
         step, every = self.state.step, self.config.eval.every
         validating = last or step == 0 or (every is not None and step % every == 0)

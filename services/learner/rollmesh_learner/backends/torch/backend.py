@@ -22,8 +22,7 @@ from rollmesh.transfer.sender import Sender
 from rollmesh.transfer.stream import Order
 from rollmesh_learner.algorithm.loss import Objective, add_up, policy_loss, summarise, with_gradient
 from rollmesh_learner.algorithm.prefix_tree import PrefixTree, micro_batches, rows
-from rollmesh_learner.algorithm.types import Trajectory
-from rollmesh_learner.backends.base import Batch, Update
+from rollmesh_learner.algorithm.types import Batch, Trajectory, Update
 from rollmesh_learner.backends.lora import adapters_off, add_adapters, merged_parameters
 from rollmesh_learner.backends.network import Network
 from rollmesh_learner.backends.offload import is_out_of_memory, move, release_gpu_memory

@@ -13,8 +13,7 @@ from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.transfer.stream import Order
 from rollmesh_learner.algorithm.prefix_tree import PrefixTree, rows
-from rollmesh_learner.algorithm.types import Trajectory
-from rollmesh_learner.backends.base import Batch, Update
+from rollmesh_learner.algorithm.types import Batch, Trajectory, Update
 from rollmesh_learner.backends.verl.balance import deal, even_trees
 from rollmesh_learner.backends.verl.ray_cluster import connected, uses_cuda
 
