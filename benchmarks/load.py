@@ -20,7 +20,8 @@ import uvloop
 
 from rollmesh import Client
 from rollmesh.runtime.context import SERVICES
-from rollmesh.runtime.processes import first_of, running
+from rollmesh.runtime.processes import running
+from rollmesh.runtime.waiting import first_of
 from tests.support.project import Project
 from tests.support.simulated import SECRET, Agent, mesh_of, run_runner
 

@@ -11,7 +11,7 @@ from rollmesh.rpc.server import Service, serve
 from rollmesh.runtime.processes import describe_exit
 from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
-from rollmesh_sidecar.envoy import running_envoy
+from rollmesh_sidecar.envoy.process import running_envoy
 from rollmesh_sidecar.posts import Posts
 from rollmesh_sidecar.relay import Relay
 from rollmesh_sidecar.settings import SETTINGS_VARIABLE, SidecarSettings

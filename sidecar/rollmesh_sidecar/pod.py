@@ -13,7 +13,7 @@ from rollmesh import limits
 from rollmesh.rpc.client import Peer, connect
 from rollmesh.runtime.processes import run_service
 from rollmesh_sidecar import handover
-from rollmesh_sidecar.envoy import is_ready
+from rollmesh_sidecar.envoy.process import is_ready
 from rollmesh_sidecar.main import serving
 from rollmesh_sidecar.settings import SidecarSettings
 

@@ -13,7 +13,7 @@ from rollmesh.rpc.credentials import AttemptClaims, Role
 from rollmesh.rpc.server import Context
 from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
-from rollmesh_sidecar.envoy import http_get
+from rollmesh_sidecar.envoy.process import http_get
 from rollmesh_sidecar.settings import EVENT_PATH, SidecarSettings
 
 # Of Envoy's dozen standard tags, only these tell anything here.

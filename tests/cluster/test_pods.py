@@ -56,13 +56,13 @@ def site():
         yield start_peer(namespace)
 
 
-def output_of(ending):
-    assert not ending.failure.fault, f"{ending.failure}{ending.log}"
-    return json.loads(ending.output_json)
+def output_of(result):
+    assert not result.failure.fault, f"{ending.failure}{ending.log}"
+    return json.loads(result.output_json)
 
 
-def blame(ending):
-    return ending.failure.fault, ending.failure.cause
+def blame(result):
+    return result.failure.fault, result.failure.cause
 
 
 async def test_agent_has_no_privileges_and_no_network(site):
@@ -105,11 +105,11 @@ async def test_largest_task_arrives_whole_and_a_large_output_comes_back(site):
 
 async def test_template_runs_with_the_task_as_plain_text_and_ends_with_its_agent(site, tmp_path):
     (tmp_path / "job.yaml").write_text(TEMPLATE.replace("IMAGE", agent_image()))
-    ending = await site.run({"job_template": tmp_path / "job.yaml"}, {"question": AWKWARD})
-    question, url = output_of(ending).split("|")
+    result = await site.run({"job_template": tmp_path / "job.yaml"}, {"question": AWKWARD})
+    question, url = output_of(result).split("|")
     assert question == AWKWARD
     assert url.endswith("/mode/train/openai/v1")
-    assert "aside" in ending.log
+    assert "aside" in result.log
 
 
 async def test_agents_own_failures_keep_their_cause_and_log(site):
@@ -141,9 +141,9 @@ async def test_time_limit_starts_with_the_agent_and_keeps_its_log(site):
         await asyncio.to_thread(site.namespace.wait_until, has_spoken, "the agent's first line")
 
     async with site.launcher({"command": ["sh", "-c", "echo thinking; sleep 3600"]}) as launcher:
-        ending = await launcher.run(job, time_limit)
-    assert blame(ending) == (FAULT_AGENT, "timeout")
-    assert ending.log == "thinking\n"
+        result = await launcher.run(job, time_limit)
+    assert blame(result) == (FAULT_AGENT, "timeout")
+    assert result.log == "thinking\n"
 
 
 async def test_pods_that_cannot_start_are_the_infrastructures_fault(site):

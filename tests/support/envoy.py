@@ -6,7 +6,7 @@ import tempfile
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.server import Service, serve
 from rollmesh.telemetry import spans
-from rollmesh_sidecar.envoy import running_envoy
+from rollmesh_sidecar.envoy.process import running_envoy
 from rollmesh_sidecar.settings import SidecarSettings
 from tests.support.ports import free_ports
 

@@ -12,7 +12,7 @@ from rollmesh.config import load_config
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Role, Signer
 from rollmesh.runtime.context import SERVICES, ServiceContext
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_gateway.app import open_gateway
@@ -24,7 +24,7 @@ from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.base import AgentResult, agent_failure
 from rollmesh_runner.leasing import Leasing
 from rollmesh_scheduler import main as scheduler
-from rollmesh_sidecar.envoy import running_envoy
+from rollmesh_sidecar.envoy.process import running_envoy
 from rollmesh_sidecar.main import serving
 from rollmesh_sidecar.settings import SidecarSettings
 from tests.support.ports import free_ports

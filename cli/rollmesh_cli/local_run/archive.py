@@ -15,7 +15,8 @@ from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Signer
 from rollmesh.runtime.context import SERVICES, ServiceContext
 from rollmesh.runtime.database import check_server
-from rollmesh.runtime.processes import first_of, reserved_ports, run_service
+from rollmesh.runtime.processes import reserved_ports, run_service
+from rollmesh.runtime.waiting import first_of
 from rollmesh_gateway import main as gateway
 from rollmesh_scheduler import main as scheduler
 

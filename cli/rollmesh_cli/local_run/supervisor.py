@@ -22,7 +22,8 @@ from rollmesh.rpc.client import Peer, connect
 from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.run.endpoints import published
 from rollmesh.runtime.context import SERVICES, authority
-from rollmesh.runtime.processes import ERROR_MARK, describe_exit, first_of, running
+from rollmesh.runtime.processes import ERROR_MARK, describe_exit, running
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1 import learner_pb2, learner_pb2_grpc
 from rollmesh_cli.local_run.folder_lock import FolderLock
 from rollmesh_cli.output.live_progress import LiveProgress

@@ -15,7 +15,7 @@ from rollmesh.rpc import logins
 from rollmesh.rpc.addresses import host_of, is_loopback
 from rollmesh.run.folder import write_json
 from rollmesh.runtime.context import authority
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh_cli.export.files import make_log_folder
 from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import duration, number, print_json, table

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from rollmesh.rpc.server import serve
 from rollmesh.runtime.context import ServiceContext
-from rollmesh_gateway.archive import ArchiveServicer
+from rollmesh_gateway.records_servicer import ArchiveServicer
 from rollmesh_gateway.store.token_store import SQLITE_FILE, TokenStore
 
 

@@ -1,11 +1,12 @@
 """The part of GatewayService that needs no engine and no tokenizer: who may call what, and reading records."""
 
 from collections.abc import AsyncIterator, Collection
+from typing import Any, NoReturn
 
 import grpc
 import orjson
 
-from rollmesh.records.calls import whole_conversations, whole_prompts
+from rollmesh.records.delta import whole_conversations, whole_prompts
 from rollmesh.rpc.client import RefusalError, bearer_token
 from rollmesh.rpc.credentials import AttemptClaims, Role
 from rollmesh.rpc.server import Context, Service, metadata_of
@@ -46,6 +47,15 @@ class RecordsServicer:
                 yield gateway_pb2.ListCallsResponse(
                     attempt_id=attempt_id, calls=_whole(calls) if request.whole else calls
                 )
+
+
+class ArchiveServicer(RecordsServicer):
+    """For a run that has ended."""
+
+    async def _refuse(self, request: Any, context: Context) -> NoReturn:
+        raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "the run has ended, and only its records can be read")
+
+    ServeHttp = Generate = CloseAttempt = GetHeldTime = GetEngineUsage = UpdateWeights = Sleep = DeleteCalls = _refuse
 
 
 def check_own(context: Context, attempt_ids: Collection[str]) -> None:

@@ -16,7 +16,7 @@ from rollmesh.run.endpoints import published
 from rollmesh.run.fixed_settings import hold_to_first_start
 from rollmesh.run.folder import RunFolder, write_text
 from rollmesh.runtime.context import SERVICES, ServiceContext, authority
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1 import learner_pb2
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub

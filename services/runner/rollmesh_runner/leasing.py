@@ -7,8 +7,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from rollmesh.rpc.client import persist
-from rollmesh.runtime.processes import first_of
-from rollmesh.runtime.waiting import Changes
+from rollmesh.runtime.waiting import Changes, first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 

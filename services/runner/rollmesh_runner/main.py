@@ -7,7 +7,7 @@ from rollmesh.errors import needs_extra
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.credentials import Role
 from rollmesh.runtime.context import ServiceContext
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import AttemptRunner

@@ -14,7 +14,7 @@ from rollmesh_runner.launchers.kubernetes.preflight import check_pods
 from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_fork_server
 from rollmesh_runner.launchers.local.programs import find_program
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import why_none
-from rollmesh_sidecar.envoy import find_envoy
+from rollmesh_sidecar.envoy.process import find_envoy
 
 _ANYTHING, _BROKEN_CODE = re.compile(""), re.compile("(ModuleNotFound|Import|Syntax|Indentation)Error")
 _SANDBOX_SIGNS = re.compile(r"\[Errno|Connection")
@@ -48,9 +48,9 @@ async def _load(config: Config, task: dict[str, Any], env: dict[str, str], count
     with reserved_ports(1) as (port,):
         env = mesh_variables(f"http://127.0.0.1:{port}", "none", NO_ATTEMPT, task_file="") | env
         async with start_fork_server(config, warm=False) as forks:
-            ending = await forks.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
-    if ending.failure.fault and counts.match(ending.failure.error):
-        error = ending.failure.error
+            result = await forks.run(task, env, lambda: asyncio.sleep(max(config.agent.timeout, 120)), True)
+    if result.failure.fault and counts.match(result.failure.error):
+        error = result.failure.error
         hint = _SANDBOX_HINT if sandboxed and _SANDBOX_SIGNS.search(error) else ""
         raise UsageError(f"agent.entry: cannot load {config.agent.entry} from {config.project}: {error}{hint}")
 

@@ -10,7 +10,7 @@ from rollmesh.rpc.client import connect
 from rollmesh.rpc.server import serve
 from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.database import Database
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.telemetry.metrics import serving_metrics
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_scheduler.runners.authorization import Ownership

@@ -7,7 +7,8 @@ from typing import Any, Self
 from google.protobuf.message import Message
 
 from rollmesh.json_types import Json
-from rollmesh.records.calls import delivered, whole_conversations, whole_prompts
+from rollmesh.records.calls import delivered
+from rollmesh.records.delta import whole_conversations, whole_prompts
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 

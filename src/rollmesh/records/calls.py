@@ -1,12 +1,9 @@
-"""Reading the gateway's records: undoing their differences, and joining them to Envoy's spans."""
+"""Reading the gateway's records, and joining them to Envoy's spans."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import orjson
-
+from rollmesh.records.delta import whole_conversations
 from rollmesh.rpc.client import bearer, persist
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2
 from rollmesh.v1.gateway_pb2 import Call
@@ -14,15 +11,6 @@ from rollmesh.v1.scheduler_pb2 import CallSpan
 
 # Envoy's flags for a connection to the gateway that broke.
 _BROKEN = {"UF", "UC", "UR", "UH", "UPE"}
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """What one call was asked and what it answered, in OpenAI's chat form."""
-
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]]
-    reply: dict[str, Any]
 
 
 async def read_calls(
@@ -36,30 +24,6 @@ async def read_calls(
         return {reply.attempt_id: list(reply.calls) async for reply in replies}
 
     return await persist(read)
-
-
-def whole_prompts(calls: Sequence[Call]) -> list[Tokens]:
-    """The prompt of each of an attempt's records, which must all be given, in order."""
-    prompts: list[Tokens] = []
-    for call in calls:
-        own = np.array(call.prompt_ids, np.int32)
-        if call.HasField("base_call_index"):
-            base = call.base_call_index
-            earlier = np.concatenate([prompts[base], np.array(calls[base].completion_ids, np.int32)])
-            own = np.concatenate([earlier[: call.shared_tokens], own])
-        prompts.append(own)
-    return prompts
-
-
-def whole_conversations(calls: Sequence[Call]) -> list[Conversation]:
-    """The conversation of each of an attempt's records, which must all be given, in order."""
-    found: list[Conversation] = []
-    for call in calls:
-        base = found[call.base_call_index] if call.HasField("base_call_index") else Conversation([], [], {})
-        messages = base.messages[: call.shared_messages] + [orjson.loads(text) for text in call.messages_json]
-        tools = orjson.loads(call.tools_json) if call.tools_json else base.tools
-        found.append(Conversation(messages, tools, orjson.loads(call.reply_json or "{}")))
-    return found
 
 
 def last_conversation(calls: Sequence[Call], chosen: Sequence[Call]) -> list[dict[str, Any]]:

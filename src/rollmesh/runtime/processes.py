@@ -8,15 +8,14 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Coroutine, Iterator, Sequence
-from typing import Any, NoReturn, TypeVar
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
+from typing import Any, NoReturn
 
 import uvloop
 
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.runtime import reaper
 
-T = TypeVar("T")
 ERROR_MARK = "error: "
 
 
@@ -65,18 +64,6 @@ def reserved_ports(count: int) -> Iterator[list[int]]:
         if sys.platform != "linux":
             stack.close()
         yield ports
-
-
-async def first_of(*work: Awaitable[T]) -> T:
-    """The outcome of whichever ends first. The others are cancelled, and have ended when this returns."""
-    tasks = [asyncio.ensure_future(one) for one in work]
-    try:
-        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        return next(task for task in tasks if task.done()).result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def run_service(service: Coroutine[Any, Any, None]) -> NoReturn:

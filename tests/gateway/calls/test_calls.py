@@ -11,7 +11,7 @@ import pytest
 
 from rollmesh import limits
 from rollmesh.errors import RollmeshError
-from rollmesh.records.calls import whole_prompts
+from rollmesh.records.delta import whole_prompts
 from rollmesh.rpc.client import connect, persist
 from rollmesh.rpc.credentials import Role
 from rollmesh.v1 import gateway_pb2 as pb

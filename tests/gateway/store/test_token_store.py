@@ -12,10 +12,9 @@ from alembic.runtime.migration import MigrationContext
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh.records.calls import whole_conversations, whole_prompts
+from rollmesh.records.delta import CallContext, Differences, whole_conversations, whole_prompts
 from rollmesh.runtime.database import sqlite_url
 from rollmesh.v1 import gateway_pb2 as pb
-from rollmesh_gateway.differences import Context, Differences
 from rollmesh_gateway.store import token_store
 from tests.gateway.harness import HELLO, TOOL, ScriptedEngine, new_attempt, running_gateway
 from tests.gateway.vocabularies import WORDS, byte_level
@@ -31,7 +30,7 @@ def on(database):
 def test_differences_give_back_every_prompt_and_conversation(calls):
     differences, records = Differences(), []
     for index, (prompt, completion, messages, tools) in enumerate(calls):
-        context = Context(np.array(prompt, np.int32), [orjson.dumps(m) for m in messages], orjson.dumps(tools))
+        context = CallContext(np.array(prompt, np.int32), [orjson.dumps(m) for m in messages], orjson.dumps(tools))
         records.append(differences.shorten(context))
         records[-1].completion_ids.extend(completion)
         differences.remember(index, context, records[-1])

@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from rollmesh.limits import CALLS_PER_ATTEMPT
+from rollmesh.records.delta import Differences
+from rollmesh.runtime.waiting import Interrupter, Occupancy
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.differences import Differences
 from rollmesh_gateway.http.errors import ApiError
-from rollmesh_gateway.interruption import Interrupter, Occupancy
 from rollmesh_gateway.store.token_store import TokenStore
 from rollmesh_gateway.text.prompt_encoder import PieceCache
 

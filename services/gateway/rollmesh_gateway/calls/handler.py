@@ -11,6 +11,7 @@ from rollmesh.errors import RollmeshError, describe
 from rollmesh.json_types import Json
 from rollmesh.rpc.client import RefusalError
 from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.runtime.waiting import InterruptError
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh_gateway.calls.attempts import AttemptClosedError, OpenAttempt, OpenAttempts, derive_seed
@@ -19,7 +20,6 @@ from rollmesh_gateway.calls.types import Delta, Exchange, Reply, Request
 from rollmesh_gateway.http.dialects.base import Events, dumps
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
 from rollmesh_gateway.http.response_writer import ResponseWriter
-from rollmesh_gateway.interruption import InterruptError
 from rollmesh_gateway.store.token_store import TokenStore
 from rollmesh_gateway.telemetry.observer import Observer
 

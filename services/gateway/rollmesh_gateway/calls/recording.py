@@ -6,9 +6,9 @@ import logging
 import numpy as np
 import orjson
 
+from rollmesh.records.delta import CallContext
 from rollmesh.v1.gateway_pb2 import Call
 from rollmesh_gateway.calls.types import Choice, Exchange, Reply
-from rollmesh_gateway.differences import Context
 from rollmesh_gateway.store.token_store import TokenStore
 
 log = logging.getLogger(__name__)
@@ -35,10 +35,10 @@ def record(store: TokenStore, exchange: Exchange, outcome: Call) -> asyncio.Futu
     return asyncio.shield(storing)
 
 
-def _context(exchange: Exchange) -> Context:
+def _context(exchange: Exchange) -> CallContext:
     request, tokens = exchange.request, exchange.reply.prompt_ids
     messages = [{"role": "user", "content": request.prompt}] if isinstance(request.prompt, str) else request.messages
-    return Context(
+    return CallContext(
         np.empty(0, np.int32) if tokens is None else tokens,
         # orjson's output keeps a buffer many times its size.
         [bytes(memoryview(orjson.dumps(message))) for message in messages],

@@ -8,12 +8,12 @@ from dataclasses import replace
 import numpy as np
 
 from rollmesh.errors import RollmeshError
+from rollmesh.runtime.waiting import InterruptError
 from rollmesh.tokens import Tokens
 from rollmesh_gateway.calls.attempts import Stopwatch, derive_seed
 from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Choice, Exchange, Request
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError, MeshFaultError
-from rollmesh_gateway.interruption import InterruptError
 from rollmesh_gateway.policy.reply_builder import ReplyBuilder
 from rollmesh_gateway.policy.weight_gate import WeightGate
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt

@@ -10,11 +10,11 @@ import grpc
 
 from rollmesh.errors import describe
 from rollmesh.rpc.client import RefusalError
+from rollmesh.runtime.waiting import Interrupter, Occupancy
 from rollmesh.transfer.stream import LinkError, Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest, UpdateWeightsResponse
 from rollmesh_gateway.calls.attempts import Stopwatch
 from rollmesh_gateway.engines.base import Engine, Fingerprint, Source
-from rollmesh_gateway.interruption import Interrupter, Occupancy
 from rollmesh_gateway.store.token_store import ServedWeights, TokenStore
 
 log = logging.getLogger(__name__)

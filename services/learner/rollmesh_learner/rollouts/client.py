@@ -13,7 +13,8 @@ import numpy as np
 
 from rollmesh.datasets import Task
 from rollmesh.errors import RollmeshError
-from rollmesh.records.calls import may_train, read_calls, trainable, unrecorded, whole_prompts
+from rollmesh.records.calls import may_train, read_calls, trainable, unrecorded
+from rollmesh.records.delta import whole_prompts
 from rollmesh.rpc.client import persist
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2 import Call

@@ -9,7 +9,7 @@ from typing import TypeVar
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import RollmeshError, describe
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.reporting.exporters import Exporters
 from rollmesh_learner.reporting.files import RunFiles

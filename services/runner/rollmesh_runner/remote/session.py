@@ -10,7 +10,7 @@ import grpc
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.rpc.client import connect
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub

@@ -10,7 +10,7 @@ from prometheus_client import Gauge, Histogram
 
 from rollmesh.config import Config
 from rollmesh.telemetry.metrics import SECONDS_BUCKETS, new_registry, page_of, serving_metrics
-from rollmesh_sidecar.envoy import http_get
+from rollmesh_sidecar.envoy.process import http_get
 
 _REGISTRY = new_registry()
 _SLOTS = Gauge("rollmesh_runner_slots", "The most attempts that the runner takes at once.", registry=_REGISTRY)

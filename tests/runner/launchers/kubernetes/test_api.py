@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.rpc.client import Peer
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh_runner.launchers.kubernetes.api import Pace
 from rollmesh_runner.launchers.kubernetes.launcher import kubernetes_launcher
 from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, JOB_LABEL
@@ -99,8 +99,8 @@ async def test_deletion_during_a_broken_watch_is_noticed(cluster, how):
 
     cluster.refusals = [429, 503]
     async with launching() as launcher:
-        ending = await first_of(launcher.watch(), launcher.run(new_job(), lose_the_pod))
-    assert ending.failure.cause == "pod_deleted"
+        result = await first_of(launcher.watch(), launcher.run(new_job(), lose_the_pod))
+    assert result.failure.cause == "pod_deleted"
     assert not cluster.jobs
 
 
@@ -129,8 +129,8 @@ async def test_adopted_attempt_whose_job_has_gone_is_not_run_again(cluster):
     earlier_job(cluster, "old", job.claims.attempt_id)
     async with launching() as launcher:
         cluster.jobs.clear()
-        ending = await launcher.run(job, asyncio.Event().wait)
-    assert ending.failure.cause == "pod_deleted"
+        result = await launcher.run(job, asyncio.Event().wait)
+    assert result.failure.cause == "pod_deleted"
     assert not cluster.pods
 
 

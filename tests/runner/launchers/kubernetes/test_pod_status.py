@@ -37,12 +37,12 @@ def pod(code=137, why="Error", restarts=0, metadata=None, **status):
     ],
 )
 def test_fault_and_cause(ended, fault, cause):
-    ending = pod_status.ending(ended, WORKLOAD, b"", "its log")
-    assert (ending.failure.fault, ending.failure.cause, ending.log) == (fault, cause, "its log")
+    result = pod_status.result(ended, WORKLOAD, b"", "its log")
+    assert (result.failure.fault, result.failure.cause, result.log) == (fault, cause, "its log")
 
 
 def test_agent_is_not_blamed_while_spans_that_might_clear_it_are_missing():
-    assert pod_status.ending(pod(1), WORKLOAD, None, "").failure.fault == FAULT_INFRASTRUCTURE
+    assert pod_status.result(pod(1), WORKLOAD, None, "").failure.fault == FAULT_INFRASTRUCTURE
 
 
 def test_failed_firewall_says_how_to_do_without():

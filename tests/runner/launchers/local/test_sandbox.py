@@ -55,8 +55,8 @@ async def agents(project, *overrides, port=None):
 
         async def run(code="", time_limit=forever):
             env = mesh_variables(f"http://127.0.0.1:{port or 1}", "key", NO_ATTEMPT, "")
-            ending = await forks.run({"code": code}, env, time_limit)
-            return json.loads(ending.output_json) if ending.output_json else ending
+            result = await forks.run({"code": code}, env, time_limit)
+            return json.loads(result.output_json) if result.output_json else result
 
         yield run
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
 from rollmesh.gpus.assignment import is_learners_turn
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.transfer.stream import LinkError, Stream, TransferError
 from rollmesh_gateway.engines.base import EngineError
 from rollmesh_gateway.engines.vllm.launch import LOGPROBS_MODE, Launch, first_weights

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.json_types import Json
-from rollmesh.runtime.processes import first_of
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers.base import AgentResult, TimeLimit, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes import pod_status
@@ -42,7 +42,7 @@ class JobWatch:
     def _pod(self) -> Json:
         return self.pods.get(self.workload.name)
 
-    async def ending(self, time_limit: TimeLimit) -> AgentResult:
+    async def result(self, time_limit: TimeLimit) -> AgentResult:
         if failure := await self._start():
             return AgentResult(failure, log=_text(await self._log(SIDECAR)))
         name, agent = self.workload.name, self.workload.agent
@@ -54,7 +54,7 @@ class JobWatch:
         await self.pods.until(name, self._has_stopped, _STOP_SECONDS)
         pod = self._pod
         printed, report = await asyncio.gather(self._log(agent), self._log(SIDECAR))
-        return pod_status.ending(pod, self.workload, handover.reported_output(report), _text(printed))
+        return pod_status.result(pod, self.workload, handover.reported_output(report), _text(printed))
 
     def _agent_has_ended(self, pod: Json) -> bool:
         return pod_status.state(pod, self.workload.agent, "terminated") is not None or pod_status.is_over(pod)

@@ -61,13 +61,13 @@ class KubernetesLauncher:
         self._unclaimed.discard(workload.name)
         try:
             with self._pods.following(workload.name):
-                ending = await self._run(workload, job.claims.attempt_id in self._adopted, time_limit)
+                result = await self._run(workload, job.claims.attempt_id in self._adopted, time_limit)
         finally:
             if not self._handing_over:
                 await self._delete(workload.name)
-        if ending.failure.fault == pb.FAULT_INFRASTRUCTURE:
-            log.warning("%s failed (%s): %s", workload.name, ending.failure.cause, ending.failure.error)
-        return ending
+        if result.failure.fault == pb.FAULT_INFRASTRUCTURE:
+            log.warning("%s failed (%s): %s", workload.name, result.failure.cause, result.failure.error)
+        return result
 
     async def _run(self, workload: Workload, adopted: bool, time_limit: TimeLimit) -> AgentResult:
         deadline = time.monotonic() + self._config.runner.kubernetes.start_timeout
@@ -81,7 +81,7 @@ class KubernetesLauncher:
                 if failure.cause != "quota" or time.monotonic() >= deadline:
                     return AgentResult(failure)
                 await asyncio.sleep(LOOK_SECONDS)
-        return await JobWatch(self._config, self._api, self._pods, workload, uid).ending(time_limit)
+        return await JobWatch(self._config, self._api, self._pods, workload, uid).result(time_limit)
 
     async def _submit(self, workload: Workload, adopted: bool) -> str:
         """Make whatever is not there yet. Returns the Job's UID."""

@@ -24,7 +24,7 @@ from rollmesh_runner.launchers.kubernetes.confinement import confine
 from rollmesh_runner.launchers.kubernetes.template import JobTemplate, literal
 from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_sidecar import handover
-from rollmesh_sidecar.envoy_config import bootstrap
+from rollmesh_sidecar.envoy.config import bootstrap
 from rollmesh_sidecar.settings import Egress, SidecarSettings
 
 OWNER_LABEL = "rollmesh.io/runner"

@@ -1,11 +1,11 @@
 """Reads a pod's status: what has gone wrong, and whose fault it is."""
 
-import json
 import re
 
 from rollmesh import limits
 from rollmesh.json_types import Json
 from rollmesh.v1 import scheduler_pb2 as pb
+from rollmesh_runner.launchers import outcome
 from rollmesh_runner.launchers.base import AgentResult, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
 from rollmesh_runner.launchers.kubernetes.sidecars import ENVOY, FIREWALL_CONTAINER, SIDECAR
@@ -90,23 +90,16 @@ def failed_start(pod: Json) -> pb.Result:
     return infrastructure_failure("bad_container", "the pod ended before the agent started")
 
 
-def ending(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
+def result(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
     """How the agent of a finished pod ended. `output` is None if the sidecar did not report."""
     ended = state(pod, workload.agent, "terminated") or {}
     if failure := disruption(pod) or _pod_failure(pod, ended, reported=output is not None):
         return AgentResult(failure, log=log)
     if len(output or b"") > limits.OUTPUT_BYTES:
-        return AgentResult(
-            agent_failure("output_too_large", f"the output is over {limits.OUTPUT_BYTES:,} bytes"), log=log
-        )
-    answer = _answer(workload.output, (output or b"").decode(errors="replace"))
-    if "error" in answer:
-        return AgentResult(agent_failure("exception", str(answer["error"])), log=log)
-    if status := ended["exitCode"]:
-        last_line = log.strip().rpartition("\n")[2]
-        error = f"the agent exited with status {status}" + (f": {last_line}" if last_line else "")
-        return AgentResult(agent_failure("exit_status", error), log=log)
-    return AgentResult(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
+        return outcome.output_too_large(log)
+    read = {Output.RETURNED: outcome.returned, Output.PRINTED: outcome.printed}.get(workload.output)
+    answer = read((output or b"").decode(errors="replace")) if read else {}
+    return outcome.result_of(answer, ended["exitCode"], log)
 
 
 def _pod_failure(pod: Json, ended: Json, reported: bool) -> pb.Result | None:
@@ -125,15 +118,6 @@ def _pod_failure(pod: Json, ended: Json, reported: bool) -> pb.Result | None:
     if not reported:
         return infrastructure_failure("sidecar_lost", "the sidecar ended before it had stored every span")
     return None
-
-
-def _answer(kind: Output, text: str) -> Json:
-    if kind != Output.RETURNED:
-        return {"output": text.rstrip("\r\n")} if kind == Output.PRINTED else {}
-    try:
-        return dict(json.loads(text or "{}"))
-    except (ValueError, TypeError, RecursionError):
-        return {"error": "the agent's result could not be read"}
 
 
 def _statuses(pod: Json) -> list[Json]:

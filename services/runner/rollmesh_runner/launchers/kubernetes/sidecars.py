@@ -6,7 +6,8 @@ from pathlib import Path
 from rollmesh.config.kubernetes import SIDECAR_USER, KubernetesConfig
 from rollmesh.json_types import Json
 from rollmesh_runner.launchers.kubernetes.confinement import FIREWALL, PREFIX, security_context
-from rollmesh_sidecar import envoy, handover
+from rollmesh_sidecar import handover
+from rollmesh_sidecar.envoy import process as envoy
 
 FIREWALL_CONTAINER, ENVOY, SIDECAR = f"{PREFIX}firewall", f"{PREFIX}envoy", f"{PREFIX}sidecar"
 # The limit leaves room for several requests of the largest size at once.

@@ -16,7 +16,9 @@ from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
 from rollmesh.rpc.credentials import AttemptClaims, environment_without_credentials
-from rollmesh.runtime.processes import describe_exit, first_of, running
+from rollmesh.runtime.processes import describe_exit, running
+from rollmesh.runtime.waiting import first_of
+from rollmesh_runner.launchers import outcome
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.base import AgentResult, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.local.capture import Capture, Pipe
@@ -89,7 +91,7 @@ class ForkClient:
         finally:
             for pipe in pipes:
                 pipe.close()
-        return AgentResult(failure, log=log.text()) if failure else self._ending(status, output, log.text())
+        return AgentResult(failure, log=log.text()) if failure else self._result(status, output, log.text())
 
     async def _supervise(self, order: dict[str, Any], write_ends: list[int], time_limit: TimeLimit) -> int:
         """The agent's exit status, once its whole tree has ended."""
@@ -125,27 +127,12 @@ class ForkClient:
                 return
             await asyncio.sleep(0.01)
 
-    def _ending(self, status: int, output: Capture, log: str) -> AgentResult:
+    def _result(self, status: int, output: Capture, log: str) -> AgentResult:
         # With no grader, nothing reads what a command prints.
         if output.dropped and (self._graded or not self._agent.command):
-            return AgentResult(
-                agent_failure("output_too_large", f"the output is over {limits.OUTPUT_BYTES:,} bytes"), log=log
-            )
-        answer = {"output": output.text().rstrip("\r\n")} if self._agent.command else _parsed(output.text())
-        if "error" in answer:
-            return AgentResult(agent_failure("exception", str(answer["error"])), log=log)
-        if status:
-            last_line = log.strip().rpartition("\n")[2]
-            error = f"the agent {describe_exit(status)}" + (f": {last_line}" if last_line else "")
-            return AgentResult(agent_failure("exit_status", error), log=log)
-        return AgentResult(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
-
-
-def _parsed(text: str) -> dict[str, Any]:
-    try:
-        return dict(json.loads(text or "{}"))
-    except (ValueError, TypeError, RecursionError):
-        return {"error": "the agent's result could not be read"}
+            return outcome.output_too_large(log)
+        read = outcome.printed if self._agent.command else outcome.returned
+        return outcome.result_of(read(output.text()), status, log)
 
 
 @contextlib.asynccontextmanager
@@ -178,7 +165,7 @@ async def start_fork_server(
             theirs.close()
             if not await asyncio.get_running_loop().sock_recv(ours, 1):
                 hint = ". If it needs files that its sandbox lacks, name them in sandbox.readable." if sandbox else ""
-                ending = describe_exit(await parent.wait())
+                result = describe_exit(await parent.wait())
                 raise UsageError(f"agent: {python[-1]} {ending} before the agent could start{hint}")
             yield ForkClient(config, parent, ours, port, sandboxed=bool(sandbox))
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from rollmesh.config import Config
 from rollmesh.rpc.client import Peer, connect, persist
 from rollmesh.rpc.credentials import environment_without_credentials
-from rollmesh.runtime.processes import describe_exit, first_of, reserved_ports, running
+from rollmesh.runtime.processes import describe_exit, reserved_ports, running
+from rollmesh.runtime.waiting import first_of
 from rollmesh.v1 import sidecar_pb2, sidecar_pb2_grpc
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.base import AgentResult, AgentSpec, TimeLimit
@@ -41,10 +42,10 @@ class LocalLauncher:
 
     async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         env = mesh_variables(self._settings.url, job.agent_credential, job.claims, task_file="")
-        ending = await self._forks.run(job.task, env | job.env, time_limit)
+        result = await self._forks.run(job.task, env | job.env, time_limit)
         # Whether the mesh failed the agent shows in spans that may still be on their way.
         await self.flush()
-        return ending
+        return result
 
     async def flush(self) -> None:
         """Wait until every finished request's span is stored. While Envoy is down, this does not return."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollmesh.json_types import Json
-from rollmesh.records.calls import whole_conversations
+from rollmesh.records.delta import whole_conversations
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
 from rollmesh_gateway.calls.types import Delta, Reply, ToolCall
 from rollmesh_gateway.http.dialects.base import event

@@ -1,8 +1,11 @@
-"""Storing a call as its difference from an earlier one. `rollmesh.calls` undoes it."""
+"""Storing a call as its difference from an earlier one, and making it whole again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import orjson
 
 from rollmesh.tokens import Tokens, shared_length
 from rollmesh.v1.gateway_pb2 import Call
@@ -12,7 +15,7 @@ _BASES = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Context:
+class CallContext:
     """What a call was asked."""
 
     tokens: Tokens
@@ -20,16 +23,16 @@ class Context:
     tools: bytes
 
 
-_NOTHING = Context(np.empty(0, np.int32), [], b"[]")
+_NOTHING = CallContext(np.empty(0, np.int32), [], b"[]")
 
 
 class Differences:
     """An attempt's latest stored calls, by index."""
 
     def __init__(self) -> None:
-        self._bases: dict[int, Context] = {}
+        self._bases: dict[int, CallContext] = {}
 
-    def shorten(self, context: Context) -> Call:
+    def shorten(self, context: CallContext) -> Call:
         """A record of the context that repeats as little as it can."""
         shared = {index: _shared(base, context) for index, base in reversed(self._bases.items())}
         index = max(shared, key=shared.__getitem__, default=None)
@@ -44,18 +47,18 @@ class Differences:
             tools_json="" if context.tools == base.tools else context.tools.decode(),
         )
 
-    def remember(self, index: int, context: Context, record: Call) -> None:
+    def remember(self, index: int, context: CallContext, record: Call) -> None:
         """Make a stored record a base for later ones."""
         base = self._bases.get(record.base_call_index) if record.HasField("base_call_index") else None
         if base and base.messages and record.shared_messages == len(base.messages) < len(context.messages):
             del self._bases[record.base_call_index]
         tokens = np.concatenate([context.tokens, np.array(record.completion_ids, np.int32)])
-        self._bases[index] = Context(tokens, context.messages, context.tools)
+        self._bases[index] = CallContext(tokens, context.messages, context.tools)
         if len(self._bases) > _BASES:
             del self._bases[next(iter(self._bases))]
 
 
-def _shared(base: Context, context: Context) -> tuple[int, int]:
+def _shared(base: CallContext, context: CallContext) -> tuple[int, int]:
     """How many leading tokens and messages are the same."""
     messages = 0
     for one, other in zip(base.messages, context.messages, strict=False):
@@ -63,3 +66,36 @@ def _shared(base: Context, context: Context) -> tuple[int, int]:
             break
         messages += 1
     return shared_length(base.tokens, context.tokens), messages
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """What one call was asked and what it answered, in OpenAI's chat form."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]]
+    reply: dict[str, Any]
+
+
+def whole_prompts(calls: Sequence[Call]) -> list[Tokens]:
+    """The prompt of each of an attempt's records, which must all be given, in order."""
+    prompts: list[Tokens] = []
+    for call in calls:
+        own = np.array(call.prompt_ids, np.int32)
+        if call.HasField("base_call_index"):
+            base = call.base_call_index
+            earlier = np.concatenate([prompts[base], np.array(calls[base].completion_ids, np.int32)])
+            own = np.concatenate([earlier[: call.shared_tokens], own])
+        prompts.append(own)
+    return prompts
+
+
+def whole_conversations(calls: Sequence[Call]) -> list[Conversation]:
+    """The conversation of each of an attempt's records, which must all be given, in order."""
+    found: list[Conversation] = []
+    for call in calls:
+        base = found[call.base_call_index] if call.HasField("base_call_index") else Conversation([], [], {})
+        messages = base.messages[: call.shared_messages] + [orjson.loads(text) for text in call.messages_json]
+        tools = orjson.loads(call.tools_json) if call.tools_json else base.tools
+        found.append(Conversation(messages, tools, orjson.loads(call.reply_json or "{}")))
+    return found

@@ -56,7 +56,7 @@ def _listener(name: str, port: int, http: Json) -> Json:
 
 
 def _http(settings: SidecarSettings) -> Json:
-    lua = resources.files("rollmesh_sidecar").joinpath("filter.lua").read_text()
+    lua = resources.files("rollmesh_sidecar.envoy").joinpath("filter.lua").read_text()
     routes = [
         _route("/rollmesh.v1.GatewayService/ServeHttp", "gateway", spans.CALL_SPAN_NAME),
         _route("/rollmesh.v1.SidecarService/ServeHttp", "sidecar", "post"),

@@ -12,7 +12,7 @@ import orjson
 from rollmesh.errors import UsageError
 from rollmesh.rpc.credentials import environment_without_credentials
 from rollmesh.runtime.processes import describe_exit, running
-from rollmesh_sidecar.envoy_config import bootstrap
+from rollmesh_sidecar.envoy.config import bootstrap
 from rollmesh_sidecar.settings import SidecarSettings
 
 OPTIONS = ["--concurrency", "1", "--disable-hot-restart", "--log-level", "error"]

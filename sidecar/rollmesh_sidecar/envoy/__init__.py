@@ -1,0 +1,1 @@
+"""Envoy, which stands between the agent and the mesh: its process, its configuration and its filter."""
