@@ -36,10 +36,10 @@ async def seconds(site: Site, firewall: bool) -> dict[str, float]:
 
     async with site.launcher({"command": ["true"]}, firewall=firewall) as launcher:
         began = time.monotonic()
-        ending = await launcher.run(new_job(), time_limit)
+        result = await launcher.run(new_job(), time_limit)
         ended = time.monotonic()
-    if ending.failure.fault:
-        raise SystemExit(f"a pod failed: {ending.failure.error}")
+    if result.failure.fault:
+        raise SystemExit(f"a pod failed: {result.failure.error}")
     return {"start": started[0] - began, "whole": ended - began}
 
 

@@ -57,7 +57,7 @@ def site():
 
 
 def output_of(result):
-    assert not result.failure.fault, f"{ending.failure}{ending.log}"
+    assert not result.failure.fault, f"{result.failure}{result.log}"
     return json.loads(result.output_json)
 
 

@@ -13,12 +13,15 @@ from rollmesh.config import load_config
 from rollmesh.config.monitoring import METRICS_SOURCES
 from rollmesh.telemetry.metrics import BoundedLabel, new_registry, page_of, serving_metrics
 from rollmesh_cli.checks.monitoring import check_monitoring
+from rollmesh_gateway.engines.factory import create_engine
 from rollmesh_gateway.telemetry.metrics import REGISTRY
 from rollmesh_learner.algorithm.types import Update
 from rollmesh_learner.backends.dummy import DummyBackend
+from tests.gateway.engines.engine_contract import complete
 from tests.observability.programs import ROOT, get, program, prometheus
 from tests.support import simulated
 from tests.support.project import Project, wait_until
+from tests.support.tiny_models import config_for, make_model
 
 GRAFANA = ROOT / "deploy/grafana"
 NEED_A_MODEL = ("rollmesh_logprob_gap", "rollmesh_entropy", "rollmesh_grad_norm")
@@ -99,18 +102,20 @@ async def test_taken_port_fails_the_preflight_but_not_a_running_service(tmp_path
         assert "process_cpu_seconds_total" in await asyncio.to_thread(get, f"http://127.0.0.1:{port}/metrics")
 
 
-def test_prefix_cache_counts_what_it_finds_and_what_it_computes():
-    pytest.importorskip("torch")
-    from rollmesh_gateway.engines.torch.prefix_cache import PrefixCache
-
+async def test_prefix_cache_counts_what_it_finds_and_what_it_computes(tmp_path):
     def counts():
         name = "rollmesh_prefix_cache_tokens_total"
         return [REGISTRY.get_sample_value(name, {"result": result}) for result in ("hit", "miss")]
 
-    cache, (hits, misses) = PrefixCache(16), counts()
-    cache.grow([], [1, 2, 3])
-    cache.follow([], [1, 2, 4])
-    assert counts() == [hits + 2, misses + 3]
+    engine = create_engine(config_for(make_model(tmp_path)))
+    await engine.start()
+    try:
+        await complete(engine, [1, 2, 3], max_tokens=1)
+        hits, misses = counts()
+        await complete(engine, [1, 2, 4, 5, 6], max_tokens=1)
+        assert counts() == [hits + 2, misses + 3]
+    finally:
+        await engine.close()
 
 
 def test_label_takes_a_bounded_number_of_values():

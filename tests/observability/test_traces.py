@@ -86,7 +86,8 @@ def test_step_and_its_rollouts_link_to_each_other(finished, details):
     step, traces = steps[1], {detail.trace_id for detail in details}
     roots = {(span.trace_id, span.span_id) for span in named(collected, "attempt") if span.trace_id.hex() in traces}
     assert {(link.trace_id, link.span_id) for link in step.links} == roots
-    assert [span.name for _, span in collected if span.parent_span_id == step.span_id] == ["rollouts", "training"]
+    phases = [span.name for _, span in collected if span.parent_span_id == step.span_id]
+    assert phases == ["rollouts", "training", "publishing"]
     consumed = [span for span in named(collected, "consumed") if span.links[0].span_id == step.span_id]
     advantages = {span.trace_id.hex(): attributes_of(span)["rollmesh.advantage"] for span in consumed}
     assert advantages == {detail.trace_id: detail.reward - 0.5 for detail in details}

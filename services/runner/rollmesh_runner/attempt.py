@@ -77,16 +77,16 @@ class AttemptRunner:
         """Fills in `report` and `sealed` on the way."""
         task = json.loads(lease.task_json)
         with trace.span("agent"):
-            ending = await self._run_agent(lease, hide(task, self.config.data.hidden))
-        report.output_json, report.log = ending.output_json, ending.log
-        if ending.failure.fault == pb.FAULT_INFRASTRUCTURE:
-            return ending.failure
+            agent = await self._run_agent(lease, hide(task, self.config.data.hidden))
+        report.output_json, report.log = agent.output_json, agent.log
+        if agent.failure.fault == pb.FAULT_INFRASTRUCTURE:
+            return agent.failure
         request = pb.SealAttemptRequest(attempt_id=lease.attempt_id)
         sealed.CopyFrom(await persist(lambda: self.scheduler.SealAttempt(request)))
-        if sealed.mesh_error and (ending.failure.fault or not await self._only_others_failed(lease, sealed)):
+        if sealed.mesh_error and (agent.failure.fault or not await self._only_others_failed(lease, sealed)):
             return infrastructure_failure("mesh_error", sealed.mesh_error)
-        if ending.failure.fault:
-            return ending.failure
+        if agent.failure.fault:
+            return agent.failure
         if posted := _last_event(sealed, "agent_output"):
             report.output_json = _posted_output(posted)
         if not self.config.grader:

@@ -194,8 +194,8 @@ class Scheduler:
             if may_lose:
                 self._lost.announce()
             if ended and not done.exception():
-                for observe, ending in itertools.product(self.observers, ended):
-                    observe(ending)
+                for observe, finished in itertools.product(self.observers, ended):
+                    observe(finished)
 
         ended: list[EndedAttempt] = []
         stored = self._db.run(noting(work, ended))

@@ -36,6 +36,8 @@ class ModelConfig(Section):
     """The number type to compute in. `auto` is float32 on a CPU and bfloat16 on CUDA."""
     trust_remote_code: bool = False
     """Let transformers run code that comes with the model."""
+    fast_kernels: bool = True
+    """Use operators that torch keeps private. Without them the results are the same, and slower."""
     chat_template: ProjectPath | None = None
     """A Jinja file to use in place of the model's own chat template."""
     chat_template_kwargs: dict[str, Any] = {}

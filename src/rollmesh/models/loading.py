@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from rollmesh.errors import UsageError, describe
+from rollmesh.models import private_ops
 
 if TYPE_CHECKING:
     from rollmesh.config.model import ModelConfig
@@ -51,15 +52,16 @@ def load_model(model: ModelConfig, dtype: torch.dtype, device: torch.device, fol
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them in at random, and differently for the engine and the learner.
         raise UsageError(f"{_place(model, folder)} has no weights for {missing[0]} ({len(missing)} missing in all)")
-    avoid_cudnn_attention()
+    choose_kernels(model)
     try:
         return loaded.to(device).eval()
     except torch.OutOfMemoryError:
         raise UsageError(f"{_place(model, folder)} does not fit in the memory of {device}") from None
 
 
-def avoid_cudnn_attention() -> None:
-    """Newer GPUs prefer it, but it builds a graph for each new shape, and nearly every call here has one."""
+def choose_kernels(model: ModelConfig) -> None:
+    private_ops.enable(model.fast_kernels)
+    # Newer GPUs prefer it, but it builds a graph for each new shape, and nearly every call here has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

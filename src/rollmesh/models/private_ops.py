@@ -1,6 +1,6 @@
-"""Every operator that torch keeps private and Rollmesh calls. Each caller has a plain path, for when `has_...` is false.
+"""The operators that torch keeps private. Each caller has a plain path, for when `has_...` is false.
 
-Public attention hides its log-sum-exps, which joining parts needs, and public linear layers cannot keep a packed weight.
+Public attention hides the log-sum-exps by which parts are joined, and public linear layers keep no packed weight.
 """
 
 import platform

@@ -319,9 +319,9 @@ async def test_guard_lets_only_the_key_reach_a_control_route(given, status):
     assert sent[0]["status"] == status
 
 
-def interpreter(folder, body):
+def interpreter(folder, body, version="0.24.0"):
     script = folder / "python"
-    script.write_text(f"#!/bin/sh\n{body}\n")
+    script.write_text(f'#!/bin/sh\n[ "$2" = -c ] && echo {version} && exit\n{body}\n')
     script.chmod(0o755)
     return script
 
@@ -330,6 +330,13 @@ async def test_own_server_that_cannot_start_names_its_error_and_its_log(start, t
     python = interpreter(tmp_path, "echo 'ValueError: no room for the cache'; exit 1")
     with pytest.raises(RollmeshError, match=r"status 1 \(ValueError: no room for the cache\).*vllm-0.log"):
         await start(python=python)
+
+
+@pytest.mark.parametrize(("version", "given"), [("0.24.0", False), ("0.32.1+cpu", True), ("0.36.0", True)])
+async def test_own_server_gets_only_the_flags_that_its_release_knows(start, tmp_path, version, given):
+    with pytest.raises(RollmeshError):
+        await start(python=interpreter(tmp_path, f'echo "$@" >{tmp_path}/arguments; exit 1', version))
+    assert ("--enable-scale-out" in (tmp_path / "arguments").read_text()) == given
 
 
 async def test_own_server_is_started_again_with_the_current_weights_but_not_for_ever(start, tmp_path):

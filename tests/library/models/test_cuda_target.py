@@ -7,6 +7,7 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import torch
+from packaging.requirements import Requirement
 
 from benchmarks.cuda.bench import Bench
 from benchmarks.cuda.models import settings
@@ -20,8 +21,8 @@ def needed_by(*packages):
     while waiting:
         if (name := re.sub(r"[-_.]+", "-", waiting.pop()).lower()) not in found:
             found.add(name)
-            plain = (line for line in metadata.requires(name) or () if ";" not in line)
-            waiting += (re.match(r"[\w.-]+", line)[0] for line in plain)
+            wanted = map(Requirement, metadata.requires(name) or ())
+            waiting += (one.name for one in wanted if not one.marker or one.marker.evaluate({"extra": ""}))
     return found
 
 

@@ -148,7 +148,7 @@ def test_a_kernel_that_is_wrong_on_this_device_stops_the_start(tmp_path, monkeyp
     monkeypatch.setattr(
         plan, "split_attention", lambda query, key, value, *_: masked.attend(query, key, value, None, Attention())
     )
-    with pytest.raises(RollmeshError, match=r"computes attention over a tree wrongly.*model\.dtype"):
+    with pytest.raises(RollmeshError, match=r"computes attention over a tree wrongly.*model\.fast_kernels"):
         check_kernel(model, CPU, torch.bfloat16)
 
 

@@ -21,12 +21,12 @@ class EndedAttempt:
     retried: bool
 
 
-def note(db: sa.Connection, ending: EndedAttempt) -> None:
-    db.info.get(__name__, []).append(ending)
+def note(db: sa.Connection, finished: EndedAttempt) -> None:
+    db.info.get(__name__, []).append(finished)
 
 
 def noting(work: Callable[[sa.Connection], T], ended: list[EndedAttempt]) -> Callable[[sa.Connection], T]:
-    """The same work, which also leaves its endings in the list."""
+    """The same work, which also lists the attempts that it ended."""
 
     def run(db: sa.Connection) -> T:
         ended.clear()

@@ -31,13 +31,13 @@ for _name in ("lease_expired", "mesh_error", "runner_restarted", "unsealed"):
     _RETRIES.labels(_name)
 
 
-def count(ending: EndedAttempt) -> None:
-    result = ending.result
+def count(finished: EndedAttempt) -> None:
+    result = finished.result
     _ATTEMPTS.labels(_outcome(result)).inc()
-    _SECONDS.observe(max(ending.time - ending.attempt.start_time, 0))
+    _SECONDS.observe(max(finished.time - finished.attempt.start_time, 0))
     if result.fault:
         _FAILURES.labels(_FAULTS.get(result.fault, "other"), _cause(result.cause)).inc()
-    if ending.retried:
+    if finished.retried:
         _RETRIES.labels(_cause(result.cause)).inc()
 
 

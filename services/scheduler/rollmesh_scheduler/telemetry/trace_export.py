@@ -32,7 +32,7 @@ _MESH_SERVICES = {"scheduler", "gateway", "learner", "runner", "sidecar", "envoy
 
 @contextlib.asynccontextmanager
 async def copying(database: Database, run: str) -> AsyncIterator[Callable[[EndedAttempt], None]]:
-    """Yields what to tell of each ending."""
+    """Yields what to tell of each attempt that has ended."""
     with open_collector(run) as collector:
         if not collector:
             yield lambda _: None
@@ -61,23 +61,23 @@ class _TraceExporter:
 
     async def copy(self, count: int) -> None:
         for start in range(0, count, _AT_ONCE):
-            endings = [self.waiting[index] for index in range(min(_AT_ONCE, count - start))]
+            ended = [self.waiting[index] for index in range(min(_AT_ONCE, count - start))]
             try:
-                await self._copy(endings)
+                await self._copy(ended)
             except Exception as error:  # one odd span, or a database that is away, must not end the copying
-                log.warning("the spans of %d attempts are not copied: %s", len(endings), describe(error))
-            for _ in endings:
+                log.warning("the spans of %d attempts are not copied: %s", len(ended), describe(error))
+            for _ in ended:
                 self.waiting.popleft()
 
-    async def _copy(self, endings: Sequence[EndedAttempt]) -> None:
-        query = sa.select(spans).where(spans.c.attempt_id.in_([ending.attempt.id for ending in endings]))
+    async def _copy(self, ended: Sequence[EndedAttempt]) -> None:
+        query = sa.select(spans).where(spans.c.attempt_id.in_([finished.attempt.id for finished in ended]))
         stored = await self._db.run(lambda db: db.execute(query).all())
         for row in stored:
             self._collector.send(*_marked(row))
         trusted = {row.id for row in stored if row.trusted}
-        for ending in endings:
-            if ending.attempt.root_span_id not in trusted:
-                self._collector.send("scheduler", _root(ending))
+        for finished in ended:
+            if finished.attempt.root_span_id not in trusted:
+                self._collector.send("scheduler", _root(finished))
 
 
 def _marked(row: Row) -> tuple[str, Span]:
@@ -89,11 +89,11 @@ def _marked(row: Row) -> tuple[str, Span]:
     return "agent" if row.service in _MESH_SERVICES or not row.service else row.service, span
 
 
-def _root(ending: EndedAttempt) -> Span:
+def _root(finished: EndedAttempt) -> Span:
     """For an attempt whose runner never reported."""
-    attempt = ending.attempt
-    span = new_span("attempt", attempt.trace_id, "", int(attempt.start_time * 1e9), int(ending.time * 1e9))
+    attempt = finished.attempt
+    span = new_span("attempt", attempt.trace_id, "", int(attempt.start_time * 1e9), int(finished.time * 1e9))
     span.span_id = bytes.fromhex(attempt.root_span_id)
-    span.status.code, span.status.message = span.status.STATUS_CODE_ERROR, ending.result.cause
+    span.status.code, span.status.message = span.status.STATUS_CODE_ERROR, finished.result.cause
     otlp.set_attributes(span, {otlp.ROLLOUT_ID: attempt.rollout_id, "rollmesh.attempt.id": attempt.id})
     return span

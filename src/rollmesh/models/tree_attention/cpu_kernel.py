@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollmesh.models import private_ops
 from rollmesh.models.tree_attention.interface import Keys, take
 from rollmesh.models.tree_attention.masked import MaskedBlock
 
@@ -18,8 +19,7 @@ _MANY_QUERIES = 768
 
 
 def can_split(query: Tensor, value: Tensor) -> bool:
-    has_kernel = hasattr(torch.ops.aten, "_scaled_dot_product_flash_attention_for_cpu_backward")
-    return has_kernel and query.is_cpu and query.shape[3] == value.shape[3]
+    return private_ops.has_cpu_attention() and query.is_cpu and query.shape[3] == value.shape[3]
 
 
 def split_attention(
@@ -63,13 +63,10 @@ class _Split(torch.autograd.Function):
         def part(rows: Sequence[Tensor], keys: Keys, mask: Tensor | None, causal: bool) -> Tensor:
             of_rows, queries, outputs, row_sums = rows
             inputs = (queries, _for_each(queries, key, keys), _for_each(queries, value, keys), outputs, row_sums)
-            shares = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                of_rows, *inputs, 0.0, causal, attn_mask=mask, scale=ctx.scale
-            )
+            shares = private_ops.cpu_attention_backward(of_rows, *inputs, 0.0, causal, attn_mask=mask, scale=ctx.scale)
             _add_at(of_key, keys, shares[1])
             _add_at(of_value, keys, shares[2])
-            of_queries: Tensor = shares[0]
-            return of_queries
+            return shares[0]
 
         for block in ctx.blocks:
             rows = [states[:, :, block.queries] for states in (of_output, query, output, sums)]
@@ -83,7 +80,7 @@ class _Split(torch.autograd.Function):
 def _forward(
     queries: Tensor, key: Tensor, value: Tensor, keys: Keys, mask: Tensor | None, causal: bool, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    output, sums = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+    output, sums = private_ops.cpu_attention(
         queries,
         _for_each(queries, key, keys),
         _for_each(queries, value, keys),

@@ -6,13 +6,13 @@ queries than keys the kernel aligns its causal mask to the last key, which is ju
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollmesh.models import private_ops
 from rollmesh.models.tree_attention.interface import Attention, Indices, Keys, as_keys
 
 # Gathered keys grow with forks times depth. A tree that has more than this takes several calls.
@@ -35,12 +35,7 @@ class Pack:
 def can_fuse(query: Tensor, value: Tensor) -> bool:
     size = query.shape[3]
     fits = query.dtype == torch.bfloat16 and size == value.shape[3] <= _LARGEST_HEAD and size % 8 == 0
-    return fits and query.is_cuda and _has_kernel(query.device)
-
-
-@cache
-def _has_kernel(device: torch.device) -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+    return fits and query.is_cuda and private_ops.has_cuda_attention(query.device)
 
 
 def pack_runs(runs: Iterable[tuple[int, Indices]], window: int | None, device: torch.device) -> list[Pack]:
@@ -119,7 +114,7 @@ class _Fused(torch.autograd.Function):
 
 
 def flash_forward(query: Tensor, key: Tensor, value: Tensor, pack: Pack, attention: Attention) -> tuple[Tensor, Tensor]:
-    output, sums, *_ = torch.ops.aten._flash_attention_forward(
+    output, sums, *_ = private_ops.cuda_attention(
         query, key, value, *_layout(pack), return_debug_mask=False, **_options(attention)
     )
     return output, sums
@@ -128,10 +123,9 @@ def flash_forward(query: Tensor, key: Tensor, value: Tensor, pack: Pack, attenti
 def flash_backward(of_output: Tensor, inputs: Sequence[Tensor], pack: Pack, attention: Attention) -> Sequence[Tensor]:
     """The gradients of the query, key and value, from those three, the output and its log-sum-exps."""
     no_dropout = torch.empty(2, dtype=torch.uint64, device=of_output.device)
-    gradients: Sequence[Tensor] = torch.ops.aten._flash_attention_backward(
+    return private_ops.cuda_attention_backward(
         of_output, *inputs, *_layout(pack), no_dropout, no_dropout, **_options(attention)
     )
-    return gradients
 
 
 def _layout(pack: Pack) -> tuple[Any, ...]:

@@ -54,7 +54,7 @@ def check_kernel(model: Any, device: torch.device, dtype: torch.dtype) -> None:
             if not (error := float((one - other).detach().norm() / other.detach().norm())) <= _KERNEL_TOLERANCE:
                 raise RollmeshError(
                     f"on {device}, torch {torch.__version__} computes attention over a tree wrongly (off by "
-                    f"{error:.2g} of its norm). Install another torch, or set model.dtype to float32."
+                    f"{error:.2g} of its norm). Install another torch, or set model.fast_kernels to false."
                 )
 
 

@@ -216,7 +216,8 @@ class TorchBackend:
                 "Check the size of the rewards, or lower train.learning_rate, and resume."
             )
         if norm > (limit := self._config.learner.optimizer.max_grad_norm):
-            torch._foreach_mul_(gradients, limit / norm)
+            for gradient in gradients:
+                gradient.mul_(limit / norm)
         self._optimizer.param_groups[0]["lr"] = learning_rate
         try:
             self._optimizer.step()

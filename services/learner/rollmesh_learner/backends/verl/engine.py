@@ -14,7 +14,7 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.models.loading import avoid_cudnn_attention
+from rollmesh.models.loading import choose_kernels
 from rollmesh_learner.algorithm.loss import Objective, policy_loss
 from rollmesh_learner.algorithm.prefix_tree import PrefixTree, Targets
 from rollmesh_learner.backends.lora import adapters_off, add_adapters
@@ -36,7 +36,7 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
         self._config = config
         self._networks: list[ShardedNetwork] = []
         """The policy's, and then any reference's."""
-        avoid_cudnn_attention()
+        choose_kernels(config.model)
         self.model_config.model_type = "language_model"
         self.model_config.hf_config = _as_causal_model(self.model_config.hf_config)
         self.initialize()

@@ -7,7 +7,7 @@ from rollmesh.config.kubernetes import SIDECAR_USER, KubernetesConfig
 from rollmesh.json_types import Json
 from rollmesh_runner.launchers.kubernetes.confinement import FIREWALL, PREFIX, security_context
 from rollmesh_sidecar import handover
-from rollmesh_sidecar.envoy import process as envoy
+from rollmesh_sidecar.envoy import process as envoy_process
 
 FIREWALL_CONTAINER, ENVOY, SIDECAR = f"{PREFIX}firewall", f"{PREFIX}envoy", f"{PREFIX}sidecar"
 # The limit leaves room for several requests of the largest size at once.
@@ -31,7 +31,9 @@ def containers(settings: KubernetesConfig) -> list[Json]:
     """They start in this order and stop in the reverse, so Envoy is still there when the sidecar flushes its spans."""
     private = [mount(handover.SECRETS), mount(handover.SOCKETS, writable=True)]
     firewall = _container(FIREWALL_CONTAINER, settings.sidecar_image, ["nft", FIREWALL], 0, ["NET_ADMIN"])
-    proxy = _container(ENVOY, settings.envoy_image, ["envoy", "--config-path", str(handover.BOOTSTRAP), *envoy.OPTIONS])
+    proxy = _container(
+        ENVOY, settings.envoy_image, ["envoy", "--config-path", str(handover.BOOTSTRAP), *envoy_process.OPTIONS]
+    )
     proxy |= {"restartPolicy": "Always", "volumeMounts": private}
     sidecar = _container(SIDECAR, settings.sidecar_image, ["python", "-m", "rollmesh_sidecar.pod"])
     sidecar |= {

@@ -165,8 +165,8 @@ async def start_fork_server(
             theirs.close()
             if not await asyncio.get_running_loop().sock_recv(ours, 1):
                 hint = ". If it needs files that its sandbox lacks, name them in sandbox.readable." if sandbox else ""
-                result = describe_exit(await parent.wait())
-                raise UsageError(f"agent: {python[-1]} {ending} before the agent could start{hint}")
+                exited = describe_exit(await parent.wait())
+                raise UsageError(f"agent: {python[-1]} {exited} before the agent could start{hint}")
             yield ForkClient(config, parent, ours, port, sandboxed=bool(sandbox))
 
 
