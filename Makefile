@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: install demo test check test-slow test-compat test-remote test-gpu-stack test-cuda test-cluster bench stubs docs surface
+.PHONY: install demo test check test-slow test-compat test-remote test-gpu-stack test-cuda test-cluster bench stubs docs surface release
 
 install: .venv/installed
 
@@ -35,7 +35,7 @@ check: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
-	$(BIN)/buf breaking --against protos/released.binpb
+	$(BIN)/buf breaking --against released/rpcs.binpb
 	$(BIN)/python scripts/generate_stubs.py --check
 	$(BIN)/python scripts/list_surface.py --check
 	$(BIN)/python scripts/generate_config_page.py --check
@@ -75,6 +75,9 @@ docs: install
 	$(BIN)/python scripts/generate_config_page.py
 
 surface: .venv/installed-dev
-	$(BIN)/buf breaking --against protos/released.binpb
-	$(BIN)/buf build --exclude-source-info --output protos/released.binpb
 	$(BIN)/python scripts/list_surface.py
+
+# Only at a release: from then on, `make check` refuses a change that breaks what is public now.
+release: check
+	$(BIN)/buf build --exclude-source-info --output released/rpcs.binpb
+	cp docs/surface.txt released/surface.txt

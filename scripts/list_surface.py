@@ -1,6 +1,6 @@
 """Write docs/surface.txt, a line for each public name, or with --check fail if it is stale.
 
-A line may be added, but never taken away. `buf breaking` does the same for the RPCs.
+No line of released/surface.txt may ever be missing. `buf breaking` does the same for the RPCs.
 """
 
 import dataclasses
@@ -39,6 +39,7 @@ from rollmesh_scheduler.telemetry import metrics as scheduler_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
 LISTING = ROOT / "docs" / "surface.txt"
+RELEASED = ROOT / "released" / "surface.txt"
 
 
 def commands(command: Any, name: str) -> Iterator[str]:
@@ -124,12 +125,12 @@ def surface() -> set[str]:
 
 def main() -> None:
     listed, found = set(LISTING.read_text().splitlines()), surface()
-    if gone := sorted(listed - found):
-        sys.exit("These public names are gone, and must keep working:\n" + "\n".join(gone))
+    if gone := sorted(set(RELEASED.read_text().splitlines()) - found):
+        sys.exit("These released names are gone, and must keep working:\n" + "\n".join(gone))
     if "--check" not in sys.argv:
         LISTING.write_text("".join(f"{line}\n" for line in sorted(found)))
-    elif new := sorted(found - listed):
-        sys.exit("These names would be public for good. If they are right, run `make surface`:\n" + "\n".join(new))
+    elif changed := sorted(found ^ listed):
+        sys.exit("These names change what is public. If that is right, run `make surface`:\n" + "\n".join(changed))
 
 
 if __name__ == "__main__":
