@@ -1,4 +1,4 @@
-# For a cluster with no GPU: python deploy/k8s/up.py examples/llm_in_sandbox
+# For a cluster with no GPU: python deploy/k8s/up.py examples/llm_in_sandbox --publish 'kind load docker-image'
 # That builds agent/Dockerfile and sets agent.image. A model this small shows the machinery, and may solve no task.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct}
 agent:

@@ -119,7 +119,7 @@ async def test_attempts_that_run_at_once_share_no_files_processes_or_network(tmp
     occupy = f"""(
         [write(place + '/mine') for place in {places}], server := socket.create_server(('127.0.0.1', 8000)),
         write({str(shared / "ready")!r}), time.sleep(600))"""
-    async with agents(Project(tmp_path / "project", EVALUATOR), f"bubblewrap.writable=[{shared}]") as run:
+    async with agents(Project(tmp_path / "project", EVALUATOR), f"sandbox.writable=[{shared}]") as run:
         first = asyncio.create_task(run(occupy))
         await asyncio.to_thread(wait_until, (shared / "ready").exists)
         assert await run(f"[os.path.exists(place + '/mine') for place in {places}]") == [False] * 4
@@ -135,7 +135,7 @@ async def test_attempts_that_run_at_once_share_no_files_processes_or_network(tmp
 
 @needs_sandbox
 async def test_agent_has_no_privileges_and_a_bounded_work_folder(tmp_path):
-    async with agents(Project(tmp_path, EVALUATOR), "bubblewrap.work_megabytes=1") as run:
+    async with agents(Project(tmp_path, EVALUATOR), "sandbox.work_megabytes=1") as run:
         status = dict(line.split(":\t") for line in (await run("read('/proc/self/status')")).splitlines())
         assert {int(status[name], 16) for name in ("CapEff", "CapPrm", "CapBnd", "CapAmb")} == {0}
         assert status["NoNewPrivs"] == "1"
@@ -159,7 +159,7 @@ async def test_forwarder_carries_large_and_many_requests_and_the_network_can_be_
         ask = f"[(one.sendall(bytes(300_000)), one.shutdown(1), int(one.recv(20)))[2] for one in {connections}]"
         async with agents(project, port=port) as run:
             assert await run(ask) == [300_000] * 100
-        async with agents(project, "bubblewrap.network=true") as run:
+        async with agents(project, "sandbox.network=true") as run:
             assert await run(ask) == [300_000] * 100
 
 
@@ -237,7 +237,7 @@ async def test_warm_sdk_uses_the_attempts_key_and_still_checks_certificates(tmp_
     project, trusted = Project(tmp_path, textwrap.dedent(agent)), trustme.CA()
     trusted.cert_pem.write_to_path(tmp_path / "ca.pem")
     monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    async with agents(project, "bubblewrap.network=true") as run:
+    async with agents(project, "sandbox.network=true") as run:
         for authority, expected in ((trusted, "key"), (trustme.CA(), "[SSL: CERTIFICATE_VERIFY_FAILED]")):
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             authority.issue_cert("127.0.0.1").configure_cert(context)
@@ -249,7 +249,7 @@ async def test_warm_sdk_uses_the_attempts_key_and_still_checks_certificates(tmp_
 @needs_sandbox
 def test_path_that_is_not_there_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"sandbox\.hidden: .*answres: no such file"):
-        bubblewrap.plan_sandbox(load_config(Project(tmp_path).folder, ["bubblewrap.hidden=[answres]"]), [])
+        bubblewrap.plan_sandbox(load_config(Project(tmp_path).folder, ["sandbox.hidden=[answres]"]), [])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has a sandbox")
