@@ -65,6 +65,8 @@ def _rows_at(file: Path, text: TextIO, field: str) -> Iterator[bytes]:
             raise _refusal(f"{file} item {number}", error) from None
 
 
+# The parsing is `json`'s. The streaming parsers (ijson, json-stream) name no line in an error, and refuse a comma after
+# the last row or a byte-order mark between rows; `pyarrow.json` reads no arrays, and no integers beyond 64 bits.
 class _Values:
     """An array of rows, or rows that span lines, read through a window on the text."""
 

@@ -22,11 +22,13 @@ def open_text(file: Path, encoding: str | None) -> Iterator[TextIO]:
     """The file's text, unzipped, with its line ends as they are. A byte that isn't text becomes a lone surrogate."""
     try:
         with file.open("rb") as raw:
+            # fsspec, pyarrow and xopen trust a name's `.gz`, which stays when a download is unzipped on the way.
             content = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             head = content.peek(4)[:4]
             if head in _OTHER_FORMATS:
                 raise UsageError(f"{file}: {_OTHER_FORMATS[head]}")
             check_is_content(file, content.peek(64))
+            # `open` has no codec that tells UTF-8 from UTF-16, which Excel and PowerShell write.
             encoding = json.detect_encoding(head) if encoding in (None, "utf-8") else encoding
             with io.TextIOWrapper(content, encoding, "surrogateescape", newline="") as text:
                 yield text

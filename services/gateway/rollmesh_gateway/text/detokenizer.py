@@ -20,6 +20,8 @@ def unfinished(text: str, markers: Sequence[str]) -> int:
     return longest
 
 
+# Not `tokenizers.decoders.DecodeStream`, which raises on bytes that a SentencePiece model may sample, such as half a
+# character after a line break. Nor will it give up text that it holds back, which may end the reply or stop it.
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
         self.stopped_by: str | None = None
