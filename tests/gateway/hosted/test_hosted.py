@@ -23,16 +23,23 @@ REASONED = [*HELLO, {"role": "assistant", "content": "Hi", "reasoning_content": 
 
 
 class Provider:
-    """Gives its answers in turn: JSON, a list of a stream's events, a whole response, or an event to wait for."""
+    """Gives its answers in turn: JSON, a list of a stream's events, a whole response, or an event to wait for.
+
+    A function of the request may give one of these.
+    """
 
     def __init__(self, answers):
         self.answers = list(answers)
         self.requests = []
+        self.headers = []
         self.hung_up = False
 
     async def handle(self, request):
         self.requests.append((request.path, request.headers.get("authorization"), await request.json()))
+        self.headers.append(request.headers)
         answer = self.answers.pop(0)
+        if callable(answer):
+            answer = await answer(request)
         if isinstance(answer, asyncio.Event):
             try:
                 await answer.wait()
@@ -56,11 +63,11 @@ def key_and_short_waits(monkeypatch):
 
 
 @asynccontextmanager
-async def forwarding(folder, *answers, engine="dummy"):
+async def forwarding(folder, *answers, engine="dummy", **settings):
     provider, app = Provider(answers), web.Application()
     app.router.add_post("/{path:.*}", provider.handle)
     async with TestServer(app) as server:
-        hosted = {"base_url": str(server.make_url("/v1/")), "api_key_env": "PROVIDER_KEY", "max_retries": 2}
+        hosted = {"base_url": str(server.make_url("/v1/")), "api_key_env": "PROVIDER_KEY", "max_retries": 2} | settings
         model = {"name": "big", "others": {"judge": hosted | {"name": "judge-2"}}}
         inference = {"engine": engine, "openai": hosted}
         local = ScriptedEngine() if engine == "dummy" else None
@@ -250,3 +257,94 @@ async def test_missing_key_is_named_at_the_start(tmp_path, monkeypatch):
     hosted = {"base_url": "http://127.0.0.1/v1", "api_key_env": "PROVIDER_KEY"}
     with pytest.raises(UsageError, match=r"inference\.openai\.api_key_env: the variable PROVIDER_KEY is not set"):
         await main.run(make_mesh(tmp_path, inference={"engine": "openai", "openai": hosted}))
+
+
+@pytest.mark.parametrize(("variable", "sent"), [("PROVIDER_KEY", f"Bearer {KEY}"), (None, None)])
+async def test_provider_gets_nothing_of_the_environment_but_its_own_key(tmp_path, monkeypatch, variable, sent):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer private\nX-Token: private")
+    async with forwarding(tmp_path, GOOD, api_key_env=variable) as (client, provider):
+        await client.chat(model="judge")
+
+    (headers,) = provider.headers
+    assert (headers.get("authorization"), headers["content-type"]) == (sent, "application/json")
+    assert not any("private" in value for value in headers.values())
+
+
+async def test_redirect_is_not_followed(tmp_path):
+    async with forwarding(tmp_path, refusal(307, location="/elsewhere"), GOOD) as (client, provider):
+        assert ((await client.chat(model="judge")).status, len(provider.requests)) == (502, 1)
+
+
+async def hang_up(request):
+    request.transport.close()
+    return GOOD
+
+
+async def stay_silent(request):
+    return asyncio.Event()
+
+
+@pytest.mark.parametrize(("answer", "cause"), [(hang_up, "disconnected"), (stay_silent, "Timeout")])
+async def test_lost_or_silent_connection_is_tried_again_and_then_named(tmp_path, answer, cause):
+    async with forwarding(tmp_path, answer, answer, max_retries=1, timeout=0.5) as (client, provider):
+        response = await client.chat(model="judge")
+
+    message = response.json["error"]["message"]
+    assert (response.status, len(provider.requests)) == (502, 2)
+    assert all(part in message for part in ("model.others.judge", cause, "tried 2 times"))
+
+
+async def test_stream_is_not_repeated_when_its_connection_is_lost(tmp_path):
+    async def break_off(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b'data: {"choices": [{"delta": {"content": "So"}}]}\n\n')
+        request.transport.close()
+        return response
+
+    async with forwarding(tmp_path, break_off, GOOD) as (client, provider):
+        await client.chat(model="judge", stream=True)
+        (record,) = await client.records()
+
+    assert (record.status, len(provider.requests)) == (pb.CALL_STATUS_FAILED, 1)
+    assert "model.others.judge" in record.error
+
+
+async def test_stream_may_have_empty_events_and_any_media_type(tmp_path):
+    event = orjson.dumps({"choices": [{"delta": {"content": "a\u2028b"}, "finish_reason": "stop"}]})
+    body = b"data:\n\nevent: ping\n\ndata: %s\n\ndata: [DONE]" % event
+    async with forwarding(tmp_path, web.Response(body=body, content_type="text/plain")) as (client, _):
+        response = await client.chat(model="judge", stream=True)
+        (record,) = await client.records()
+
+    assert record.status == pb.CALL_STATUS_FINISHED
+    assert "a\u2028b".encode() in response.body
+
+
+async def test_calls_do_not_wait_for_each_others_connections(tmp_path):
+    everyone = asyncio.Barrier(120)
+
+    async def answer(request):
+        await everyone.wait()
+        return GOOD
+
+    async with forwarding(tmp_path, *[answer] * everyone.parties) as (client, _), asyncio.timeout(30):
+        replies = await asyncio.gather(*(client.chat(model="judge") for _ in range(everyone.parties)))
+
+    assert {reply.status for reply in replies} == {200}
+
+
+async def test_provider_is_reached_through_the_proxy_with_the_password_in_its_url(tmp_path, monkeypatch):
+    proxy, app = Provider([GOOD]), web.Application()
+    app.router.add_post("/{path:.*}", proxy.handle)
+    async with TestServer(app) as server, TestServer(web.Application()) as unreached:
+        monkeypatch.setenv("http_proxy", str(server.make_url("")))
+        monkeypatch.setenv("all_proxy", f"socks://{server.host}:{server.port}")
+        monkeypatch.setenv("no_proxy", "")
+        url = str(unreached.make_url("/v1").with_user("u").with_password("p"))
+        async with forwarding(tmp_path, base_url=url, api_key_env=None) as (client, _):
+            assert (await client.chat(model="judge")).status == 200
+
+    assert proxy.requests[0][1] == "Basic dTpw"

@@ -1,4 +1,9 @@
-"""Requests to a provider of OpenAI's API, repeated as providers ask."""
+"""Requests to a provider of OpenAI's API, repeated as providers ask.
+
+Not through the `openai` SDK, which repeats a 429 for spent credit, shows every provider OPENAI_ORG_ID and the like, and
+fails on an empty keep-alive event. Undoing that takes as much code as this, and needs its version 3, which the agent
+would then get too, since the two often share an environment.
+"""
 
 import asyncio
 import email.utils
