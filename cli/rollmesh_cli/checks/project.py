@@ -25,7 +25,7 @@ from rollmesh.run.folder import RunFolder
 from rollmesh_cli.export.files import write_lines
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import number
+from rollmesh_cli.output.terminal import counted, number
 from rollmesh_runner.preflight import check_agent, check_graders
 
 _SCRIPT_HINT = "The dummy engine's replies are random words; inference.dummy.replies scripts them."
@@ -120,7 +120,7 @@ def _judge(attempt: Attempt, findings: Findings) -> None:
     elif not attempt.calls:
         findings.problems.append("rollout: the agent made no model call. Does its client use OPENAI_BASE_URL?")
     else:
-        calls = "1 call" if len(attempt.calls) == 1 else f"{len(attempt.calls)} calls"
+        calls = counted(len(attempt.calls), "call")
         findings.passed.append(f"rollout on the dummy engine: {calls}, reward {number(attempt.reward)}")
 
 

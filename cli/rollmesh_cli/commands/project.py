@@ -8,7 +8,7 @@ import typer
 
 from rollmesh.errors import UsageError
 from rollmesh_cli.commands.arguments import AsJson, Overrides, Project
-from rollmesh_cli.output.terminal import print_json, say, table
+from rollmesh_cli.output.terminal import counted, print_json, say, table
 
 app = typer.Typer()
 
@@ -33,7 +33,7 @@ def validate(project: Project, overrides: Overrides = None, as_json: AsJson = Fa
     else:
         say("\n".join(f"ok  {line}" for line in findings.passed))
     if problems := findings.problems:
-        count = f"{len(problems)} problem{'s' * (len(problems) > 1)}"
+        count = counted(len(problems), "problem")
         raise UsageError("\n".join([count, *(f"- {problem}" for problem in problems)]))
 
 

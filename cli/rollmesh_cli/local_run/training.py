@@ -15,7 +15,7 @@ from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.local_run.folder_lock import check_folder, claim
 from rollmesh_cli.local_run.supervisor import Supervisor
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import duration, number, table
+from rollmesh_cli.output.terminal import counted, duration, number, table
 
 
 def train(config: Config, resume: bool, overwrite: bool) -> int:
@@ -30,7 +30,7 @@ def train(config: Config, resume: bool, overwrite: bool) -> int:
     summary, status = run_mesh(config, folder, splits, display, training=True, resume=resume and folder.is_run())
     display.line()
     if summary.get("complete"):
-        display.line(f"Finished {summary['steps']} steps in {duration(time.monotonic() - started)}.", "bold")
+        display.line(f"Finished {counted(summary['steps'], 'step')} in {duration(time.monotonic() - started)}.", "bold")
     else:
         display.line("Stopped. The same command with --resume goes on from the last checkpoint.", "bold")
     scores = [

@@ -13,7 +13,7 @@ from rollmesh.client.views import optional
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import learner_pb2 as pb
-from rollmesh_cli.output.terminal import duration, harmless, number, table
+from rollmesh_cli.output.terminal import counted, duration, harmless, number, table
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 
 _ACTIVITY = {"starting": "loading the model", "publishing": "updating the sampler"}
@@ -106,7 +106,7 @@ def _validation_line(validation: pb.Validation) -> str:
 
 
 def _rollouts(count: int, failed: int) -> str:
-    return f"{count} rollouts" + (f" ({failed} failed)" if failed else "")
+    return counted(count, "rollout") + (f" ({failed} failed)" if failed else "")
 
 
 def _left(now: pb.Progress) -> str:
