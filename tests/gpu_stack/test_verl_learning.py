@@ -53,7 +53,7 @@ def shared_workers(model_folder):
             first._workers.call("__ray_call__", lambda actor: worker.TreeWorker.__init__(actor, fresh))
             return first._workers
 
-        patch.setattr(worker_group, "Workers", made_anew)
+        patch.setattr(worker_group, "WorkerGroup", made_anew)
         patch.setattr(backend, "connected", nullcontext)
         yield
 

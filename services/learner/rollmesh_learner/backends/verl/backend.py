@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 _SHARDS = "verl"
 _LAYOUT_FILE = "verl/layout.json"
-CPU_VARIABLES = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": f"{__package__}.cpu"}
+CPU_VARIABLES = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": f"{__package__}.cpu_platform"}
 
 
 class VerlBackend:
