@@ -46,6 +46,10 @@ def from_template(tmp_path):
     return build_from
 
 
+def test_an_attempt_is_a_job():
+    assert (build().job["apiVersion"], build().job["kind"]) == ("batch/v1", "Job")
+
+
 def test_credentials_and_task_are_only_in_secrets_that_the_agent_does_not_mount():
     job = new_job({"question": "marked question"}, {"QUESTION": "marked question"})
     workload = build(job=job)

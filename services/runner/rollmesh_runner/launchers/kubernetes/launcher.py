@@ -88,7 +88,7 @@ class KubernetesLauncher:
         # An adopted Job that has gone is not made again: its agent may have run.
         job = None if adopted else await self._create("jobs", workload.job)
         uid: str = (job or await self._api.json("GET", f"jobs/{workload.name}"))["metadata"]["uid"]
-        owner = {"apiVersion": "batch/v1", "kind": "AgentSpec", "name": workload.name, "uid": uid}
+        owner = {"apiVersion": "batch/v1", "kind": "Job", "name": workload.name, "uid": uid}
         for secret in workload.secrets:
             await self._create("secrets", secret | {"metadata": secret["metadata"] | {"ownerReferences": [owner]}})
         return uid

@@ -215,7 +215,7 @@ class Manifests:
             "activeDeadlineSeconds": int(self._settings.start_timeout + self._agent.timeout) + _ABANDONED_AFTER,
             "ttlSecondsAfterFinished": _KEPT_WHEN_ENDED,
         }
-        manifest |= {"apiVersion": "batch/v1", "kind": "AgentSpec", "spec": spec}
+        manifest |= {"apiVersion": "batch/v1", "kind": "Job", "spec": spec}
 
     def _labels(self, name: str) -> dict[str, str]:
         fixed = {"app.kubernetes.io/part-of": "rollmesh", "app.kubernetes.io/component": "agent"}
