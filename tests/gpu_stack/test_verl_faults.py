@@ -63,7 +63,7 @@ def test_one_worker_learns_as_torch_does_never_writes_bad_weights_and_stops_clea
     with closing(VerlBackend(config)) as verl:
         assert_learns_as_torch_does(verl, config, tmp_path)
         verl.train(replace(two_turn_batch(model), learning_rate=float("inf")))
-        with pytest.raises(RollmeshError, match="not finite, so the weights were not written"):
+        with pytest.raises(RollmeshError, match="not finite, so the weights were not given out"):
             verl.export_weights(new_folder(tmp_path, "bad"), "float32")
 
         descendants("ray::TreeWorker")[0].kill()

@@ -169,6 +169,15 @@ def test_verls_own_settings_reach_it_and_change_no_result(model_folder, tmp_path
     assert_learns_as_torch_does(verl, config, tmp_path)
 
 
+def test_shards_of_unequal_size_survive_offloading_or_are_refused(model_folder, tmp_path):
+    learner = {**GENTLE, "lora": {"rank": 3}}
+    config = two_workers(model_folder, learner)
+    (verl := VerlBackend(config))._workers.call("__ray_call__", lambda actor: actor.engine.to("cpu"))
+    assert_learns_as_torch_does(verl, config, tmp_path)
+    with pytest.raises(UsageError, match=r"offload_policy: .* do not divide among 2 workers"):
+        VerlBackend(two_workers(model_folder, learner, {"engine": {"offload_policy": True}}))
+
+
 def test_bfloat16_stays_close_to_torch(model_folder):
     sections = {"model_options": {"dtype": "bfloat16"}, "algorithm": {"kl_coefficient": 0.1}}
     config, batch = two_workers(model_folder, GENTLE, **sections), example_batch(plain_model(model_folder))

@@ -58,6 +58,9 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
         return self._networks[0].score(list(ids))
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
+        if device == "cpu" and model and _has_uneven_shards(self.module):
+            # FSDP pads such a shard on the host at once, and verl's own copy to the host would not yet have arrived.
+            self.module.to("cpu")
         super().to(device, model, optimizer, grad)
         for reference in self._networks[1:] if model else ():
             reference.model.to("cpu" if device == "cpu" else get_device_id())
@@ -99,12 +102,21 @@ class TreeEngine(FSDPEngine):  # type: ignore[misc]
         )
         if lora := self._config.learner.lora:
             add_adapters(model, lora, self._config.train.seed)
+        if self.engine_config.offload_policy and _has_uneven_shards(model):
+            raise UsageError(
+                "learner.verl.engine.offload_policy: verl could corrupt weights whose rows do not divide among "
+                f"{distributed.get_world_size()} workers. Turn it off, or change learner.verl.workers or LoRA's rank."
+            )
         return model
 
     def _frozen(self, model: Any) -> Any:
         for parameter in model.requires_grad_(False).parameters():  # not the buffers, which need their precision
             parameter.data = parameter.data.to(self._autocast_dtype)
         return model
+
+
+def _has_uneven_shards(model: Any) -> bool:
+    return any(len(parameter) % distributed.get_world_size() for parameter in model.parameters() if parameter.ndim)
 
 
 def _as_causal_model(config: Any) -> Any:
