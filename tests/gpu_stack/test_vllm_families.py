@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from rollmesh.transfer.stream import Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest
+from rollmesh_gateway.engines.vllm.releases import RELEASES
 from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.weights.publisher import PROBE
@@ -21,7 +22,7 @@ from tests.gateway.engines.engine_contract import PROMPT, assert_sampled_from, c
 from tests.gpu_stack.servers import NEWEST, SHAPE, started
 from tests.support.tiny_models import config_for, make_model, plain_model
 
-_LINEAR = {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_LINEAR = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "mamba_ssm_dtype": "float32"}
 FAMILIES = {
     "mistral": {},
     "qwen3_moe": {"moe_intermediate_size": 64},
@@ -40,6 +41,16 @@ TOWERS = {
 }
 # As on a GPU. A seed would crash the CPU build in this mode, so the calls here have none.
 CACHING = ["--enable-prefix-caching", "--enable-chunked-prefill"]
+# The CPU's own kernel for rotary positions misreads the layout of LFM2's queries.
+ARGUMENTS = {"lfm2": ['--compilation-config={"custom_ops": ["none"]}']}
+# The CPU's linear attention takes only bfloat16.
+DTYPES = {"qwen3_5": "bfloat16", "qwen3_5_text": "bfloat16"}
+TOLERANCES = {"float32": 1e-3, "bfloat16": 0.15}
+NEED_NEWEST = {
+    **RELEASES["0.24"].cannot_load,
+    "lfm2": "its CPU build has no kernel for the convolutions",
+    "qwen3_5": "its CPU build gives NaN from the second call on",
+}
 
 
 def make_family(folder, family):
@@ -72,27 +83,32 @@ def rewrite(folder, change):
     return folder
 
 
-async def assert_serves(engine, folder):
+async def assert_serves(engine, folder, tolerance):
     """The second call can find the first one's prompt in the cache."""
     for prompt in (PROMPT, [*PROMPT, 11, 12]):
-        assert_sampled_from(plain_model(folder), prompt, await complete(engine, prompt))
+        assert_sampled_from(plain_model(folder), prompt, await complete(engine, prompt), tolerance=tolerance)
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *TOWERS])
 async def test_family_serves_the_learners_weights(family, tmp_path):
+    if family in NEED_NEWEST and not NEWEST:
+        pytest.skip(f"on vLLM 0.24, {NEED_NEWEST[family]}. `scripts/test-gpu-stack newest` runs it.")
+    dtype = DTYPES.get(family, "float32")
+    tolerance, arguments = TOLERANCES[dtype], [*CACHING, *ARGUMENTS.get(family, [])]
     first = make_family(tmp_path / "first", family)
     trained = rewrite(shutil.copytree(first, tmp_path / "trained"), moved)
     async with AsyncExitStack() as stack:
         backend = await ThreadedBackend.start(partial(make_backend, config_for(trained)))
         stack.push_async_callback(backend.close)
         sockets = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        engine = await stack.enter_async_context(started(first, tmp_path, args=CACHING))
+        engine = await stack.enter_async_context(started(first, tmp_path, dtype, arguments))
         for transport in (StreamServer(sockets, backend), SharedFolder(tmp_path / "weights", backend)):
             stack.callback(transport.withdraw)
             await engine.load(None)
-            await assert_serves(engine, first)
-            await transport.offer(request := UpdateWeightsRequest(policy=Policy(version=1, id="trained")), "float32")
+            await assert_serves(engine, first, tolerance)
+            assert await engine.score(PROBE) != pytest.approx(await backend.score(PROBE), abs=4 * tolerance)
+            await transport.offer(request := UpdateWeightsRequest(policy=Policy(version=1, id="trained")), dtype)
             served = await engine.load(Stream(Path(request.stream)) if request.stream else Path(request.folder))
-            assert served.value == transport.fingerprint("float32")
-            assert await engine.score(PROBE) == pytest.approx(await backend.score(PROBE), abs=1e-3)
-            await assert_serves(engine, trained)
+            assert served.value == transport.fingerprint(dtype)
+            assert await engine.score(PROBE) == pytest.approx(await backend.score(PROBE), abs=tolerance)
+            await assert_serves(engine, trained, tolerance)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from rollmesh_cli.checks.gpus import check_gpu_stack
 from tests.support.gpu_machine import project
 from tests.support.paths import ROOT
 from tests.support.real_shapes import real_config
+from tests.support.tiny_models import tiny_config
 
 RECIPES = ROOT / "recipes"
 ALL_FOUR = ["0", "1", "2", "3"]
@@ -109,6 +111,15 @@ def test_what_may_not_fit_is_only_warned_of(machine, check, recipe, settings, me
     machine(4, **STACK)
     (warning,) = check(recipe, *settings)
     assert message in warning
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize(("version", "refused"), [("0.24.0", True), ("0.32.0", False)])
+def test_family_that_this_vllm_cannot_load_is_refused_with_the_cure(machine, check, tmp_path, family, version, refused):
+    machine(1, **STACK | {"vllm": version})
+    tiny_config(family).save_pretrained(tmp_path / family)
+    with pytest.raises(UsageError, match=r"model\.name: .*inference\.vllm\.python") if refused else nullcontext():
+        check(ONE, f"model.name={tmp_path / family}", "inference.context_length=512")
 
 
 def test_evaluation_needs_no_room_for_a_learner(machine, check):

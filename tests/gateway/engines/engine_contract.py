@@ -37,9 +37,11 @@ async def complete(engine, prompt, **sampling):
     )
 
 
-def assert_sampled_from(model, prompt, reply, temperature=1.0):
+def assert_sampled_from(model, prompt, reply, temperature=1.0, tolerance=1e-3):
     assert reply.ids
-    assert reply.logprobs == pytest.approx(plain_logprobs(model, prompt, reply.ids, temperature).tolist(), abs=1e-3)
+    assert reply.logprobs == pytest.approx(
+        plain_logprobs(model, prompt, reply.ids, temperature).tolist(), abs=tolerance
+    )
 
 
 def stream_of(model, between=lambda tensors: tensors, **sender):

@@ -96,7 +96,7 @@ class Weights:
                 buffer.data.copy_(buffers[name])
         stale = [name for name, mark in marks.items() if mark.isnan()]
         if current_platform.is_cpu():
-            _repack_heads(model)
+            _repack(model)
         else:
             torch.cuda.empty_cache()  # the learner may need what the reload has left cached
         return f"vLLM's reload gave no value to {stale[0]} ({len(stale)} parameters in all)" if stale else None
@@ -145,11 +145,13 @@ def _for_gpt_oss(model: Any, tensors: Iterable[Named]) -> Iterator[Named]:
     return split()
 
 
-def _repack_heads(model: Any) -> None:
-    """A head that is tied to the embedding is not reloaded, and would keep its packed copy of the old weights."""
+def _repack(model: Any) -> None:
+    """The CPU's kernels read packed weights. A reload packs neither a tied head nor, after vLLM 0.24, the experts."""
     for layer in model.modules():
         if isinstance(layer, ParallelLMHead):
             layer.quant_method.process_weights_after_loading(layer)
+        elif "w13_weight" in dict(layer.named_parameters(recurse=False)) and (kernel := layer.quant_method.moe_kernel):
+            kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _bits(tensor: torch.Tensor, dtype: torch.dtype) -> int:
