@@ -11,9 +11,9 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from rollmesh.gpus.vllm_releases import RELEASES
 from rollmesh.transfer.stream import Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest
-from rollmesh_gateway.engines.vllm.releases import RELEASES
 from rollmesh_learner.backends.factory import make_backend
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.weights.publisher import PROBE

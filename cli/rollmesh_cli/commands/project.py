@@ -28,9 +28,9 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to wr
 @app.command()
 def validate(project: Project, overrides: Overrides = None, as_json: AsJson = False) -> None:
     """Check a project's config, data, agent, grader and tools, and try a rollout, with no model."""
-    from rollmesh_cli.checks import project as validation
+    from rollmesh_cli.checks.project import validate as check_project
 
-    findings = validation.validate(project, overrides or [])
+    findings = check_project(project, overrides or [])
     if as_json:
         print_json(vars(findings))
     else:

@@ -1,6 +1,7 @@
 """The operators that torch keeps private. Each caller has a plain path, for when `has_...` is false.
 
 Public attention hides the log-sum-exps by which parts are joined, and public linear layers keep no packed weight.
+CUDA IPC handles, in `rollmesh.transfer.links`, are private too, and `mesh.stream_weights` is their switch.
 """
 
 import platform

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
-from rollmesh.errors import UsageError
+from rollmesh.errors import UsageError, needs_extra
 from rollmesh.gpus.assignment import verl_gpus, visible_gpus, vllm_gpus
 from rollmesh.gpus.nvidia_smi import Card, read_cards
+from rollmesh.gpus.vllm_releases import RELEASES, release_of
 from rollmesh_cli.checks.gpus.software import Software, require
-from rollmesh_gateway.engines.vllm.releases import RELEASES, release_of
 
 # Rollmesh builds on parts of both that change between minor versions. The extras pin the first of each.
 VLLM_SERIES = tuple(RELEASES)
@@ -63,7 +63,8 @@ def _check_vllm(config: Config, cards: list[Card]) -> list[str]:
 
 
 def _check_family(config: Config, cannot_load: Mapping[str, str]) -> None:
-    import transformers  # it is slow to import
+    with needs_extra("train", "inference.engine: vllm"):
+        import transformers
 
     try:
         model, _ = transformers.PreTrainedConfig.get_config_dict(config.model.name)

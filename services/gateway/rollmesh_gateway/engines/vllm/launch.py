@@ -14,10 +14,10 @@ import huggingface_hub
 import rollmesh
 from rollmesh.config import Config
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
+from rollmesh.gpus.vllm_releases import installed_release
 from rollmesh.rpc.credentials import SECRET_VARIABLE
 from rollmesh.runtime.processes import describe_exit, running
 from rollmesh.transfer.stream import LOCAL_NCCL_VARIABLES
-from rollmesh_gateway.engines.vllm.releases import installed_release
 
 PLUGINS = Path(__file__).with_name("plugins")
 # vLLM's default leaves out the temperature.
