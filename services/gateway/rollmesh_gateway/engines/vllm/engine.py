@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -19,6 +20,7 @@ from rollmesh_gateway.engines.vllm.generate import sample, score
 from rollmesh_gateway.engines.vllm.launch import Launch, first_weights
 from rollmesh_gateway.engines.vllm.pool import ReplicaPool
 from rollmesh_gateway.engines.vllm.replica import Replica, ReplicaError
+from rollmesh_gateway.engines.vllm.rescoring import unmasked
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -83,20 +85,19 @@ class VllmEngine:
 
     async def _constrained(self, prompt: Sequence[int], sampling: Sampling) -> AsyncGenerator[Chunk, None]:
         """One chunk: no other server could take up the grammar halfway, and the logprobs take a second pass."""
+        # vLLM scores only what leaves room for another token.
+        room = self.context_length - len(prompt) - 1
+        if room < 1:
+            raise BadSamplingError("the prompt leaves no room in the context for a reply under a JSON schema")
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
 
         async def whole(replica: Replica) -> Chunk:
             chunks = [chunk async for chunk in sample(replica, prompt, [], sampling)]
             ids = [token for chunk in chunks for token in chunk.ids]
-            logprobs = [logprob for chunk in chunks for logprob in chunk.logprobs]
             if len(ids) == 1 and chunks[-1].finish == "stop":
                 # When its grammar allows nothing, vLLM just ends the reply.
                 raise BadSamplingError("no JSON fits the schema")
-            # vLLM samples and reports under the grammar's mask. It scores without one, but only at temperature 1,
-            # and only what leaves room for another token.
-            if sampling.temperature in (0, 1):
-                unmasked = (await score(replica, [*prompt, *ids][: self.context_length - 1]))[len(prompt) - 1 :]
-                logprobs[: len(unmasked)] = unmasked
-            return Chunk(ids, logprobs, chunks[-1].finish, [top for chunk in chunks for top in chunk.top_logprobs])
+            return replace(await unmasked(replica, prompt, ids, sampling), finish=chunks[-1].finish)
 
         yield await self._retried(sampling.affinity, whole)
 

@@ -29,9 +29,14 @@ async def sample(
 
 
 async def score(replica: Replica, ids: Sequence[int]) -> list[float]:
-    parameters = {"max_tokens": 1, "prompt_logprobs": 0, "detokenize": False}
+    return [place[token] for token, place in zip(ids[1:], await score_with_likeliest(replica, ids, 0), strict=True)]
+
+
+async def score_with_likeliest(replica: Replica, ids: Sequence[int], count: int) -> list[dict[int, float]]:
+    """At each place after the first, the logprobs at temperature 1 of its token and of the `count` likeliest."""
+    parameters = {"max_tokens": 1, "prompt_logprobs": count, "detokenize": False}
     scores = _field(await replica.complete({"token_ids": list(ids), "sampling_params": parameters}), "prompt_logprobs")
-    return [found[str(token)]["logprob"] for token, found in zip(ids[1:], scores[1:], strict=True)]
+    return [{int(token): entry["logprob"] for token, entry in place.items()} for place in scores[1:]]
 
 
 def _request(prompt: Sequence[int], sampled: list[int], sampling: Sampling) -> dict[str, Any]:
@@ -61,7 +66,7 @@ def _chunk(choice: dict[str, Any], top: int) -> Chunk:
         ids,
         [_field(entry, "logprob") for entry in entries],
         finish if finish in ("stop", "length") else None,
-        [_likeliest(entry["top_logprobs"], top) for entry in entries] if top else [],
+        [_likeliest(entry.get("top_logprobs") or [], top) for entry in entries] if top else [],
     )
 
 
