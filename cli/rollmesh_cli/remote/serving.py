@@ -18,12 +18,13 @@ from rollmesh.runtime.context import authority
 from rollmesh.runtime.waiting import first_of
 from rollmesh_cli.export.files import make_log_folder
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import duration, number, print_json, table
+from rollmesh_cli.output.terminal import covering, duration, print_json, table
 from rollmesh_cli.remote.local_trainer import stand_in_trainer
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 from rollmesh_runner.preflight import check_agent_without_task
 from rollmesh_runner.remote import session
-from rollmesh_runner.remote.connection import Trainer, name_on_this_machine
+from rollmesh_runner.remote.connection import Trainer
+from rollmesh_runner.remote.identity import name_on_this_machine
 from rollmesh_runner.remote.rollout_log import RolloutLog
 
 
@@ -49,7 +50,7 @@ async def serve(options: Options) -> None:
     display = LiveProgress(sys.stderr if options.as_json else sys.stdout)
     if options.log:
         make_log_folder(options.log)
-    rollout_log = RolloutLog(display.line, options.log.resolve() if options.log else None)
+    rollout_log = RolloutLog(display.line, options.log.resolve() if options.log else None, config.agent.on_failure)
     with contextlib.nullcontext(options.name) if options.name else name_on_this_machine() as name:
         trainer = None
         if address and not options.local:
@@ -123,7 +124,10 @@ def _sum_up(rollout_log: RolloutLog, options: Options, display: LiveProgress) ->
     rate: Any = summary["success_rate"]
     rows = [
         ("Episodes", f"{summary['episodes']:,}"),
-        ("Mean reward", f"{number(summary['reward'])} ({summary['scored']:,} scored)"),
+        (
+            "Mean reward",
+            f"{covering(summary['reward'], summary['counted'], summary['episodes'])} ({summary['scored']:,} scored)",
+        ),
         ("Success rate", f"{'-' if rate is None else format(rate, '.0%')} ({summary['failed']:,} failed)"),
         ("Time", ", ".join(f"{name} {duration(seconds)}" for name, seconds in summary["seconds"].items())),
     ]

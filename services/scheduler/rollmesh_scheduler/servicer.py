@@ -1,13 +1,14 @@
 """SchedulerService and OTLP's TraceService."""
 
 import functools
+from dataclasses import replace
 
-from rollmesh.rpc.credentials import Role
+from rollmesh.rpc.credentials import Caller, Role
 from rollmesh.rpc.server import Context, Service, caller_of
 from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.runners.authorization import Ownership
-from rollmesh_scheduler.runners.registry import RunnerRegistry, full_name
+from rollmesh_scheduler.runners.registry import RunnerRegistry, credential, full_name
 from rollmesh_scheduler.scheduler import Scheduler
 
 _DESCRIPTOR = pb.DESCRIPTOR.services_by_name["SchedulerService"]
@@ -15,7 +16,8 @@ _FOR_RUNNERS = ("RegisterRunner", "LeaseAttempts", "Heartbeat", "SealAttempt", "
 _ACCESS = (
     {method.name: {Role.ADMIN} for method in _DESCRIPTOR.methods}
     | {name: {Role.RUNNER} for name in _FOR_RUNNERS}
-    | {"PostEvent": {Role.AGENT}, "GetRun": {Role.ADMIN, Role.RUNNER}, "WhoAmI": {Role.ADMIN, Role.RUNNER}}
+    | {name: {Role.ADMIN, Role.RUNNER} for name in ("GetRun", "GetStep", "WhoAmI")}
+    | {"PostEvent": {Role.AGENT}}
 )
 
 
@@ -30,6 +32,9 @@ class _Servicer:
         self._scheduler = scheduler
         self._registry = registry
         self._ownership = ownership
+
+    def _caller(self, context: Context) -> Caller:
+        return replace(caller_of(context, self._registry), connection=context.peer())
 
     async def SubmitGroups(self, request: pb.SubmitGroupsRequest, _: Context) -> pb.SubmitGroupsResponse:
         await self._scheduler.submit(request.groups)
@@ -52,38 +57,41 @@ class _Servicer:
         return pb.PruneResponse()
 
     async def RegisterRunner(self, request: pb.RegisterRunnerRequest, context: Context) -> pb.RegisterRunnerResponse:
-        caller = caller_of(context, self._registry)
-        await self._registry.admit(caller, request)
-        return await self._scheduler.register(full_name(caller, request.runner), list(request.adopted_attempt_ids))
+        caller = self._caller(context)
+        adopted = await self._registry.admit(caller, request)
+        registered = await self._scheduler.register(full_name(caller, request.runner), adopted)
+        registered.credential = credential(caller, request)
+        return registered
 
     async def LeaseAttempts(self, request: pb.LeaseAttemptsRequest, context: Context) -> pb.LeaseAttemptsResponse:
-        caller = caller_of(context, self._registry)
+        caller = self._caller(context)
+        self._registry.note_heard(caller, request.runner, request.session)
         check = functools.partial(self._registry.check_runner, caller, request.runner, request.session)
         leases = await self._scheduler.lease(full_name(caller, request.runner), request.limit, check)
         return pb.LeaseAttemptsResponse(leases=leases)
 
     async def Heartbeat(self, request: pb.HeartbeatRequest, context: Context) -> pb.HeartbeatResponse:
-        caller = caller_of(context, self._registry)
-        self._registry.check_runner(caller, request.runner, request.session)
-        own = await self._ownership.own_attempts(caller, list(request.attempt_ids))
+        caller = self._caller(context)
+        self._registry.note_heard(caller, request.runner, request.session)
+        own = await self._ownership.own_attempts(caller, request.runner, list(request.attempt_ids))
         revoked = await self._scheduler.heartbeat(full_name(caller, request.runner), own)
         return pb.HeartbeatResponse(revoked_attempt_ids=[*revoked, *set(request.attempt_ids).difference(own)])
 
     async def PostEvent(self, request: pb.PostEventRequest, context: Context) -> pb.PostEventResponse:
-        await self._scheduler.post_event(caller_of(context, self._registry).attempt.attempt_id, request)
+        await self._scheduler.post_event(self._caller(context).attempt.attempt_id, request)
         return pb.PostEventResponse()
 
     async def Export(self, request: spans.ExportRequest, context: Context) -> spans.ExportResponse:
-        caller = caller_of(context, self._registry)
+        caller = self._caller(context)
         await self._scheduler.store_spans(caller, await self._ownership.own_spans(caller, request))
         return spans.ExportResponse()
 
     async def SealAttempt(self, request: pb.SealAttemptRequest, context: Context) -> pb.SealAttemptResponse:
-        await self._ownership.check(caller_of(context, self._registry), request.attempt_id)
+        await self._ownership.check(self._caller(context), request.attempt_id)
         return await self._scheduler.seal(request.attempt_id)
 
     async def FinishAttempt(self, request: pb.FinishAttemptRequest, context: Context) -> pb.FinishAttemptResponse:
-        caller = caller_of(context, self._registry)
+        caller = self._caller(context)
         await self._ownership.check(caller, request.attempt_id)
         if caller.issued_as:
             own = await self._ownership.own_spans(caller, spans.ExportRequest.FromString(request.spans))
@@ -92,12 +100,12 @@ class _Servicer:
         return pb.FinishAttemptResponse()
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
-        runners = await self._registry.leave(caller_of(context, self._registry), request.runner, request.session)
+        runners = await self._registry.leave(self._caller(context), request.runner, request.session)
         await self._scheduler.dismiss(runners, "runner_left", "its runner left")
         return pb.LeaveResponse()
 
     async def WhoAmI(self, request: pb.WhoAmIRequest, context: Context) -> pb.WhoAmIResponse:
-        caller = caller_of(context, self._registry)
+        caller = self._caller(context)
         return pb.WhoAmIResponse(role=caller.role, name=caller.issued_as)
 
     async def IssueRunnerToken(self, request: pb.IssueRunnerTokenRequest, _: Context) -> pb.IssueRunnerTokenResponse:
@@ -113,6 +121,9 @@ class _Servicer:
 
     async def GetRun(self, request: pb.GetRunRequest, _: Context) -> pb.GetRunResponse:
         return await self._scheduler.describe()
+
+    async def GetStep(self, request: pb.GetStepRequest, _: Context) -> pb.GetStepResponse:
+        return await self._scheduler.steps.read()
 
     async def ListRollouts(self, request: pb.ListRolloutsRequest, _: Context) -> pb.ListRolloutsResponse:
         return await self._scheduler.list_rollouts(request)

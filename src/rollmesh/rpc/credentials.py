@@ -64,6 +64,11 @@ class Caller:
     token: str
     issued_as: str = ""
     """The name of a runner's token that an admin issued. Only the scheduler knows these."""
+    runner: str = ""
+    """With such a token, the runner and the session that its credential names. The registry says if they are true."""
+    session: str = ""
+    connection: str = ""
+    """Where the RPC came from."""
 
     @property
     def attempt(self) -> AttemptClaims:

@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from google.api import httpbody_pb2 as google_dot_api_dot_httpbody__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rollmesh/v1/gateway.proto\x12\x0brollmesh.v1\x1a\x19google/api/httpbody.proto\"%\n\x06Policy\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\n\n\x02id\x18\x02 \x01(\t\"\xee\x03\n\x04\x43\x61ll\x12\x12\n\ncall_index\x18\x01 \x01(\x05\x12\x0f\n\x07span_id\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.rollmesh.v1.CallStatus\x12\x16\n\x0eresponse_bytes\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12%\n\x08policies\x18\x06 \x03(\x0b\x32\x13.rollmesh.v1.Policy\x12\x1c\n\x0f\x62\x61se_call_index\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rshared_tokens\x18\x08 \x01(\x05\x12\x12\n\nprompt_ids\x18\t \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\n \x03(\x05\x12\x10\n\x08logprobs\x18\x0b \x03(\x02\x12\x17\n\x0fshared_messages\x18\x0c \x01(\x05\x12\x15\n\rmessages_json\x18\r \x03(\t\x12\x12\n\ntools_json\x18\x0e \x01(\t\x12\x12\n\nreply_json\x18\x0f \x01(\t\x12\x15\n\rfinish_reason\x18\x10 \x01(\t\x12\x13\n\x0b\x63onstrained\x18\x11 \x01(\x08\x12\x15\n\rprompt_tokens\x18\x12 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x13 \x01(\x05\x12\r\n\x05\x65rror\x18\x14 \x01(\tB\x12\n\x10_base_call_index\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x96\x01\n\x0fGenerateRequest\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.rollmesh.v1.ChatMessage\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12\x13\n\x0btemperature\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_seed\"\x9a\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12#\n\x06policy\x18\x05 \x01(\x0b\x32\x13.rollmesh.v1.Policy\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\"6\n\x10ListCallsRequest\x12\x13\n\x0b\x61ttempt_ids\x18\x01 \x03(\t\x12\r\n\x05whole\x18\x02 \x01(\x08\"I\n\x11ListCallsResponse\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12 \n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x11.rollmesh.v1.Call\")\n\x13\x43loseAttemptRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"8\n\x14\x43loseAttemptResponse\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.rollmesh.v1.Call\"(\n\x12GetHeldTimeRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"&\n\x13GetHeldTimeResponse\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"n\n\x14UpdateWeightsRequest\x12#\n\x06policy\x18\x01 \x01(\x0b\x32\x13.rollmesh.v1.Policy\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x11\n\tprobe_ids\x18\x03 \x03(\x05\x12\x0e\n\x06stream\x18\x04 \x01(\t\"S\n\x15UpdateWeightsResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\x16\n\x0eprobe_logprobs\x18\x03 \x03(\x02\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\x17\n\x15GetEngineUsageRequest\"C\n\x16GetEngineUsageResponse\x12\x18\n\x10sampling_seconds\x18\x01 \x01(\x01\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\")\n\x12\x44\x65leteCallsRequest\x12\x13\n\x0b\x61ttempt_ids\x18\x01 \x03(\t\"\x15\n\x13\x44\x65leteCallsResponse*v\n\nCallStatus\x12\x1b\n\x17\x43\x41LL_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43\x41LL_STATUS_FINISHED\x10\x01\x12\x19\n\x15\x43\x41LL_STATUS_CANCELLED\x10\x02\x12\x16\n\x12\x43\x41LL_STATUS_FAILED\x10\x03\x32\xce\x05\n\x0eGatewayService\x12\x39\n\tServeHttp\x12\x14.google.api.HttpBody\x1a\x14.google.api.HttpBody0\x01\x12G\n\x08Generate\x12\x1c.rollmesh.v1.GenerateRequest\x1a\x1d.rollmesh.v1.GenerateResponse\x12L\n\tListCalls\x12\x1d.rollmesh.v1.ListCallsRequest\x1a\x1e.rollmesh.v1.ListCallsResponse0\x01\x12S\n\x0c\x43loseAttempt\x12 .rollmesh.v1.CloseAttemptRequest\x1a!.rollmesh.v1.CloseAttemptResponse\x12P\n\x0bGetHeldTime\x12\x1f.rollmesh.v1.GetHeldTimeRequest\x1a .rollmesh.v1.GetHeldTimeResponse\x12V\n\rUpdateWeights\x12!.rollmesh.v1.UpdateWeightsRequest\x1a\".rollmesh.v1.UpdateWeightsResponse\x12>\n\x05Sleep\x12\x19.rollmesh.v1.SleepRequest\x1a\x1a.rollmesh.v1.SleepResponse\x12Y\n\x0eGetEngineUsage\x12\".rollmesh.v1.GetEngineUsageRequest\x1a#.rollmesh.v1.GetEngineUsageResponse\x12P\n\x0b\x44\x65leteCalls\x12\x1f.rollmesh.v1.DeleteCallsRequest\x1a .rollmesh.v1.DeleteCallsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19rollmesh/v1/gateway.proto\x12\x0brollmesh.v1\x1a\x19google/api/httpbody.proto\"%\n\x06Policy\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\n\n\x02id\x18\x02 \x01(\t\"\xee\x03\n\x04\x43\x61ll\x12\x12\n\ncall_index\x18\x01 \x01(\x05\x12\x0f\n\x07span_id\x18\x02 \x01(\t\x12\'\n\x06status\x18\x03 \x01(\x0e\x32\x17.rollmesh.v1.CallStatus\x12\x16\n\x0eresponse_bytes\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12%\n\x08policies\x18\x06 \x03(\x0b\x32\x13.rollmesh.v1.Policy\x12\x1c\n\x0f\x62\x61se_call_index\x18\x07 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\rshared_tokens\x18\x08 \x01(\x05\x12\x12\n\nprompt_ids\x18\t \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\n \x03(\x05\x12\x10\n\x08logprobs\x18\x0b \x03(\x02\x12\x17\n\x0fshared_messages\x18\x0c \x01(\x05\x12\x15\n\rmessages_json\x18\r \x03(\t\x12\x12\n\ntools_json\x18\x0e \x01(\t\x12\x12\n\nreply_json\x18\x0f \x01(\t\x12\x15\n\rfinish_reason\x18\x10 \x01(\t\x12\x13\n\x0b\x63onstrained\x18\x11 \x01(\x08\x12\x15\n\rprompt_tokens\x18\x12 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x13 \x01(\x05\x12\r\n\x05\x65rror\x18\x14 \x01(\tB\x12\n\x10_base_call_index\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x96\x01\n\x0fGenerateRequest\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.rollmesh.v1.ChatMessage\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x12\n\nmax_tokens\x18\x03 \x01(\x05\x12\x13\n\x0btemperature\x18\x04 \x01(\x02\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_seed\"\x9a\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\x05\x12\x16\n\x0e\x63ompletion_ids\x18\x03 \x03(\x05\x12\x10\n\x08logprobs\x18\x04 \x03(\x02\x12#\n\x06policy\x18\x05 \x01(\x0b\x32\x13.rollmesh.v1.Policy\x12\x15\n\rfinish_reason\x18\x06 \x01(\t\"6\n\x10ListCallsRequest\x12\x13\n\x0b\x61ttempt_ids\x18\x01 \x03(\t\x12\r\n\x05whole\x18\x02 \x01(\x08\"I\n\x11ListCallsResponse\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12 \n\x05\x63\x61lls\x18\x02 \x03(\x0b\x32\x11.rollmesh.v1.Call\"C\n\x17\x44\x65\x63odeCompletionRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\t\x12\x14\n\x0c\x63\x61ll_indexes\x18\x02 \x03(\x05\"d\n\x18\x44\x65\x63odeCompletionResponse\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x12\n\nreply_text\x18\x03 \x01(\t\x12\x19\n\x11parsed_reply_json\x18\x04 \x01(\t\")\n\x13\x43loseAttemptRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"8\n\x14\x43loseAttemptResponse\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.rollmesh.v1.Call\"(\n\x12GetHeldTimeRequest\x12\x12\n\nattempt_id\x18\x01 \x01(\t\"&\n\x13GetHeldTimeResponse\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\"n\n\x14UpdateWeightsRequest\x12#\n\x06policy\x18\x01 \x01(\x0b\x32\x13.rollmesh.v1.Policy\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\x12\x11\n\tprobe_ids\x18\x03 \x03(\x05\x12\x0e\n\x06stream\x18\x04 \x01(\t\"S\n\x15UpdateWeightsResponse\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x06\x12\x16\n\x0eprobe_logprobs\x18\x03 \x03(\x02\"\x0e\n\x0cSleepRequest\"\x0f\n\rSleepResponse\"\x17\n\x15GetEngineUsageRequest\"C\n\x16GetEngineUsageResponse\x12\x18\n\x10sampling_seconds\x18\x01 \x01(\x01\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\t\")\n\x12\x44\x65leteCallsRequest\x12\x13\n\x0b\x61ttempt_ids\x18\x01 \x03(\t\"\x15\n\x13\x44\x65leteCallsResponse*v\n\nCallStatus\x12\x1b\n\x17\x43\x41LL_STATUS_UNSPECIFIED\x10\x00\x12\x18\n\x14\x43\x41LL_STATUS_FINISHED\x10\x01\x12\x19\n\x15\x43\x41LL_STATUS_CANCELLED\x10\x02\x12\x16\n\x12\x43\x41LL_STATUS_FAILED\x10\x03\x32\xaf\x06\n\x0eGatewayService\x12\x39\n\tServeHttp\x12\x14.google.api.HttpBody\x1a\x14.google.api.HttpBody0\x01\x12G\n\x08Generate\x12\x1c.rollmesh.v1.GenerateRequest\x1a\x1d.rollmesh.v1.GenerateResponse\x12L\n\tListCalls\x12\x1d.rollmesh.v1.ListCallsRequest\x1a\x1e.rollmesh.v1.ListCallsResponse0\x01\x12_\n\x10\x44\x65\x63odeCompletion\x12$.rollmesh.v1.DecodeCompletionRequest\x1a%.rollmesh.v1.DecodeCompletionResponse\x12S\n\x0c\x43loseAttempt\x12 .rollmesh.v1.CloseAttemptRequest\x1a!.rollmesh.v1.CloseAttemptResponse\x12P\n\x0bGetHeldTime\x12\x1f.rollmesh.v1.GetHeldTimeRequest\x1a .rollmesh.v1.GetHeldTimeResponse\x12V\n\rUpdateWeights\x12!.rollmesh.v1.UpdateWeightsRequest\x1a\".rollmesh.v1.UpdateWeightsResponse\x12>\n\x05Sleep\x12\x19.rollmesh.v1.SleepRequest\x1a\x1a.rollmesh.v1.SleepResponse\x12Y\n\x0eGetEngineUsage\x12\".rollmesh.v1.GetEngineUsageRequest\x1a#.rollmesh.v1.GetEngineUsageResponse\x12P\n\x0b\x44\x65leteCalls\x12\x1f.rollmesh.v1.DeleteCallsRequest\x1a .rollmesh.v1.DeleteCallsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'rollmesh.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CALLSTATUS']._serialized_start=1665
-  _globals['_CALLSTATUS']._serialized_end=1783
+  _globals['_CALLSTATUS']._serialized_start=1836
+  _globals['_CALLSTATUS']._serialized_end=1954
   _globals['_POLICY']._serialized_start=69
   _globals['_POLICY']._serialized_end=106
   _globals['_CALL']._serialized_start=109
@@ -48,30 +48,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTCALLSREQUEST']._serialized_end=1015
   _globals['_LISTCALLSRESPONSE']._serialized_start=1017
   _globals['_LISTCALLSRESPONSE']._serialized_end=1090
-  _globals['_CLOSEATTEMPTREQUEST']._serialized_start=1092
-  _globals['_CLOSEATTEMPTREQUEST']._serialized_end=1133
-  _globals['_CLOSEATTEMPTRESPONSE']._serialized_start=1135
-  _globals['_CLOSEATTEMPTRESPONSE']._serialized_end=1191
-  _globals['_GETHELDTIMEREQUEST']._serialized_start=1193
-  _globals['_GETHELDTIMEREQUEST']._serialized_end=1233
-  _globals['_GETHELDTIMERESPONSE']._serialized_start=1235
-  _globals['_GETHELDTIMERESPONSE']._serialized_end=1273
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1275
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1385
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1387
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1470
-  _globals['_SLEEPREQUEST']._serialized_start=1472
-  _globals['_SLEEPREQUEST']._serialized_end=1486
-  _globals['_SLEEPRESPONSE']._serialized_start=1488
-  _globals['_SLEEPRESPONSE']._serialized_end=1503
-  _globals['_GETENGINEUSAGEREQUEST']._serialized_start=1505
-  _globals['_GETENGINEUSAGEREQUEST']._serialized_end=1528
-  _globals['_GETENGINEUSAGERESPONSE']._serialized_start=1530
-  _globals['_GETENGINEUSAGERESPONSE']._serialized_end=1597
-  _globals['_DELETECALLSREQUEST']._serialized_start=1599
-  _globals['_DELETECALLSREQUEST']._serialized_end=1640
-  _globals['_DELETECALLSRESPONSE']._serialized_start=1642
-  _globals['_DELETECALLSRESPONSE']._serialized_end=1663
-  _globals['_GATEWAYSERVICE']._serialized_start=1786
-  _globals['_GATEWAYSERVICE']._serialized_end=2504
+  _globals['_DECODECOMPLETIONREQUEST']._serialized_start=1092
+  _globals['_DECODECOMPLETIONREQUEST']._serialized_end=1159
+  _globals['_DECODECOMPLETIONRESPONSE']._serialized_start=1161
+  _globals['_DECODECOMPLETIONRESPONSE']._serialized_end=1261
+  _globals['_CLOSEATTEMPTREQUEST']._serialized_start=1263
+  _globals['_CLOSEATTEMPTREQUEST']._serialized_end=1304
+  _globals['_CLOSEATTEMPTRESPONSE']._serialized_start=1306
+  _globals['_CLOSEATTEMPTRESPONSE']._serialized_end=1362
+  _globals['_GETHELDTIMEREQUEST']._serialized_start=1364
+  _globals['_GETHELDTIMEREQUEST']._serialized_end=1404
+  _globals['_GETHELDTIMERESPONSE']._serialized_start=1406
+  _globals['_GETHELDTIMERESPONSE']._serialized_end=1444
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=1446
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1556
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1558
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1641
+  _globals['_SLEEPREQUEST']._serialized_start=1643
+  _globals['_SLEEPREQUEST']._serialized_end=1657
+  _globals['_SLEEPRESPONSE']._serialized_start=1659
+  _globals['_SLEEPRESPONSE']._serialized_end=1674
+  _globals['_GETENGINEUSAGEREQUEST']._serialized_start=1676
+  _globals['_GETENGINEUSAGEREQUEST']._serialized_end=1699
+  _globals['_GETENGINEUSAGERESPONSE']._serialized_start=1701
+  _globals['_GETENGINEUSAGERESPONSE']._serialized_end=1768
+  _globals['_DELETECALLSREQUEST']._serialized_start=1770
+  _globals['_DELETECALLSREQUEST']._serialized_end=1811
+  _globals['_DELETECALLSRESPONSE']._serialized_start=1813
+  _globals['_DELETECALLSRESPONSE']._serialized_end=1834
+  _globals['_GATEWAYSERVICE']._serialized_start=1957
+  _globals['_GATEWAYSERVICE']._serialized_end=2772
 # @@protoc_insertion_point(module_scope)

@@ -360,6 +360,70 @@ class ListCallsResponse(_message.Message):
 Global___ListCallsResponse: _TypeAlias = ListCallsResponse  # noqa: Y015
 
 @_typing.final
+class DecodeCompletionRequest(_message.Message):
+    """Which conversation to decode."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTEMPT_ID_FIELD_NUMBER: _builtins.int
+    CALL_INDEXES_FIELD_NUMBER: _builtins.int
+    attempt_id: _builtins.str
+    """The attempt."""
+    @_builtins.property
+    def call_indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Records that the policy sampled, oldest first. Each one's reply is a turn of the next one's prompt."""
+
+    def __init__(
+        self,
+        *,
+        attempt_id: _builtins.str = ...,
+        call_indexes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt_id", b"attempt_id", "call_indexes", b"call_indexes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeCompletionRequest: _TypeAlias = DecodeCompletionRequest  # noqa: Y015
+
+@_typing.final
+class DecodeCompletionResponse(_message.Message):
+    """A conversation from the policy's first reply on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    REPLY_TEXT_FIELD_NUMBER: _builtins.int
+    PARSED_REPLY_JSON_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Those tokens as text, without the special ones."""
+    reply_text: _builtins.str
+    """The last reply alone, decoded in the same way."""
+    parsed_reply_json: _builtins.str
+    """The last reply as a JSON message, if the tokenizer has a response template of its own that can read it."""
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The replies as they were sampled, with the tokens of the turns between them."""
+
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.int] | None = ...,
+        text: _builtins.str = ...,
+        reply_text: _builtins.str = ...,
+        parsed_reply_json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids", "parsed_reply_json", b"parsed_reply_json", "reply_text", b"reply_text", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeCompletionResponse: _TypeAlias = DecodeCompletionResponse  # noqa: Y015
+
+@_typing.final
 class CloseAttemptRequest(_message.Message):
     """Which attempt to close."""
 

@@ -51,6 +51,11 @@ class GatewayServiceStub:
                 request_serializer=rollmesh_dot_v1_dot_gateway__pb2.ListCallsRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_gateway__pb2.ListCallsResponse.FromString,
                 _registered_method=True)
+        self.DecodeCompletion = channel.unary_unary(
+                '/rollmesh.v1.GatewayService/DecodeCompletion',
+                request_serializer=rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionResponse.FromString,
+                _registered_method=True)
         self.CloseAttempt = channel.unary_unary(
                 '/rollmesh.v1.GatewayService/CloseAttempt',
                 request_serializer=rollmesh_dot_v1_dot_gateway__pb2.CloseAttemptRequest.SerializeToString,
@@ -109,6 +114,13 @@ class GatewayServiceServicer:
     def ListCalls(self, request, context):
         """Reads the records of attempts, one message per attempt, in the order asked.
         Admin, one of the mesh's own runners, or the attempt's sidecar credential.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DecodeCompletion(self, request, context):
+        """Decodes the turns of one conversation as TRL and verl do for a reward function. Open to the same callers as ListCalls.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -173,6 +185,11 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     servicer.ListCalls,
                     request_deserializer=rollmesh_dot_v1_dot_gateway__pb2.ListCallsRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_gateway__pb2.ListCallsResponse.SerializeToString,
+            ),
+            'DecodeCompletion': grpc.unary_unary_rpc_method_handler(
+                    servicer.DecodeCompletion,
+                    request_deserializer=rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionResponse.SerializeToString,
             ),
             'CloseAttempt': grpc.unary_unary_rpc_method_handler(
                     servicer.CloseAttempt,
@@ -287,6 +304,33 @@ class GatewayService:
             '/rollmesh.v1.GatewayService/ListCalls',
             rollmesh_dot_v1_dot_gateway__pb2.ListCallsRequest.SerializeToString,
             rollmesh_dot_v1_dot_gateway__pb2.ListCallsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DecodeCompletion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.GatewayService/DecodeCompletion',
+            rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionRequest.SerializeToString,
+            rollmesh_dot_v1_dot_gateway__pb2.DecodeCompletionResponse.FromString,
             options,
             channel_credentials,
             insecure,

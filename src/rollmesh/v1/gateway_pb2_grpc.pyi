@@ -31,6 +31,8 @@ class GatewayServiceStub:
     """Reads the records of attempts, one message per attempt, in the order asked.
     Admin, one of the mesh's own runners, or the attempt's sidecar credential.
     """
+    DecodeCompletion: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DecodeCompletionRequest, _gateway_pb2.DecodeCompletionResponse]
+    """Decodes the turns of one conversation as TRL and verl do for a reward function. Open to the same callers as ListCalls."""
     CloseAttempt: _aio.UnaryUnaryMultiCallable[_gateway_pb2.CloseAttemptRequest, _gateway_pb2.CloseAttemptResponse]
     """Cancels an attempt's open calls, refuses later ones for good, and lists what it made. Idempotent. Admin only."""
     GetHeldTime: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetHeldTimeRequest, _gateway_pb2.GetHeldTimeResponse]
@@ -78,6 +80,14 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         """Reads the records of attempts, one message per attempt, in the order asked.
         Admin, one of the mesh's own runners, or the attempt's sidecar credential.
         """
+
+    @_abc_1.abstractmethod
+    def DecodeCompletion(
+        self,
+        request: _gateway_pb2.DecodeCompletionRequest,
+        context: _aio.ServicerContext[_gateway_pb2.DecodeCompletionRequest, _abc.Awaitable[_gateway_pb2.DecodeCompletionResponse]],
+    ) -> _abc.Awaitable[_gateway_pb2.DecodeCompletionResponse]:
+        """Decodes the turns of one conversation as TRL and verl do for a reward function. Open to the same callers as ListCalls."""
 
     @_abc_1.abstractmethod
     def CloseAttempt(

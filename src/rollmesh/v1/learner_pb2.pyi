@@ -67,6 +67,7 @@ class Progress(_message.Message):
     VALIDATIONS_FIELD_NUMBER: _builtins.int
     SECONDS_LEFT_FIELD_NUMBER: _builtins.int
     NOTICE_FIELD_NUMBER: _builtins.int
+    TRAIN_TASKS_FIELD_NUMBER: _builtins.int
     phase: _builtins.str
     """`starting`, `rollouts`, `training`, `publishing`, `validating`, `saving`, `paused` or `finished`."""
     step: _builtins.int
@@ -85,6 +86,8 @@ class Progress(_message.Message):
     """An estimate, once a step has finished."""
     notice: _builtins.str
     """A diagnosis: what a stalled run is waiting for, or why it is not learning. Empty if all is well."""
+    train_tasks: _builtins.int
+    """The number of tasks in the training set; 0 if nothing trains."""
     @_builtins.property
     def validations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Validation]:
         """The latest validation of each set."""
@@ -102,10 +105,11 @@ class Progress(_message.Message):
         validations: _abc.Iterable[Global___Validation] | None = ...,
         seconds_left: _builtins.float | None = ...,
         notice: _builtins.str = ...,
+        train_tasks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "seconds_left", b"seconds_left"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "metrics_json", b"metrics_json", "notice", b"notice", "phase", b"phase", "policy_version", b"policy_version", "rollouts_done", b"rollouts_done", "rollouts_wanted", b"rollouts_wanted", "seconds_left", b"seconds_left", "step", b"step", "total_steps", b"total_steps", "validations", b"validations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left", "metrics_json", b"metrics_json", "notice", b"notice", "phase", b"phase", "policy_version", b"policy_version", "rollouts_done", b"rollouts_done", "rollouts_wanted", b"rollouts_wanted", "seconds_left", b"seconds_left", "step", b"step", "total_steps", b"total_steps", "train_tasks", b"train_tasks", "validations", b"validations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__seconds_left: _TypeAlias = _typing.Literal["seconds_left"]  # noqa: Y015
     _WhichOneofArgType__seconds_left: _TypeAlias = _typing.Literal["_seconds_left", b"_seconds_left"]  # noqa: Y015
@@ -124,16 +128,19 @@ class Validation(_message.Message):
     REWARD_FIELD_NUMBER: _builtins.int
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    COUNTED_FIELD_NUMBER: _builtins.int
     split: _builtins.str
     """The set's name."""
     step: _builtins.int
     """The step after which it ran; 0 is before training."""
     reward: _builtins.float
-    """The mean over scored rollouts. Absent if there were none."""
+    """The mean over the rollouts that count. Absent if there were none."""
     rollouts: _builtins.int
     """How many rollouts ran."""
     failed: _builtins.int
     """How many of them failed."""
+    counted: _builtins.int
+    """How many of them the mean covers: those that were scored, and the agent's failures."""
     def __init__(
         self,
         *,
@@ -142,10 +149,11 @@ class Validation(_message.Message):
         reward: _builtins.float | None = ...,
         rollouts: _builtins.int = ...,
         failed: _builtins.int = ...,
+        counted: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "failed", b"failed", "reward", b"reward", "rollouts", b"rollouts", "split", b"split", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "counted", b"counted", "failed", b"failed", "reward", b"reward", "rollouts", b"rollouts", "split", b"split", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015

@@ -110,6 +110,7 @@ class Result(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     REWARD_FIELD_NUMBER: _builtins.int
     REWARD_PARTS_FIELD_NUMBER: _builtins.int
+    PENALIZED_FIELD_NUMBER: _builtins.int
     fault: Global___Fault.ValueType
     """Whose fault the failure is, if there was one."""
     cause: _builtins.str
@@ -118,6 +119,8 @@ class Result(_message.Message):
     """The cause in a sentence."""
     reward: _builtins.float
     """A finite number. Absent if the attempt was not scored."""
+    penalized: _builtins.bool
+    """Set if it has no reward because a grader with `on_error: worst` failed. It then counts as a failure does."""
     @_builtins.property
     def reward_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Each grader's score, before its weight."""
@@ -130,10 +133,11 @@ class Result(_message.Message):
         error: _builtins.str = ...,
         reward: _builtins.float | None = ...,
         reward_parts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        penalized: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "cause", b"cause", "error", b"error", "fault", b"fault", "reward", b"reward", "reward_parts", b"reward_parts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "cause", b"cause", "error", b"error", "fault", b"fault", "penalized", b"penalized", "reward", b"reward", "reward_parts", b"reward_parts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
@@ -740,12 +744,17 @@ class RegisterRunnerRequest(_message.Message):
     PROTOCOL_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
     TERMS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     runner: _builtins.str
     """Unique in the run, and the same after a restart."""
     protocol: _builtins.int
     """The version of the protocol that it speaks. This and what follows count only with an issued token."""
     session: _builtins.str
-    """Letters and digits, new at each registration. A later registration of the same name shuts this one out."""
+    """Letters and digits, new at each registration. A later registration that gets the same name shuts this one out."""
+    key: _builtins.str
+    """A secret that is the same after a restart, and so proves that the name's leases are this runner's. A runner that
+    gives one gets a credential.
+    """
     @_builtins.property
     def adopted_attempt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Attempts from before the restart that it can still see to their end."""
@@ -762,10 +771,11 @@ class RegisterRunnerRequest(_message.Message):
         protocol: _builtins.int = ...,
         session: _builtins.str = ...,
         terms: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopted_attempt_ids", b"adopted_attempt_ids", "protocol", b"protocol", "runner", b"runner", "session", b"session", "terms", b"terms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopted_attempt_ids", b"adopted_attempt_ids", "key", b"key", "protocol", b"protocol", "runner", b"runner", "session", b"session", "terms", b"terms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -779,8 +789,11 @@ class RegisterRunnerResponse(_message.Message):
 
     LEASES_FIELD_NUMBER: _builtins.int
     LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_FIELD_NUMBER: _builtins.int
     lease_seconds: _builtins.float
     """A lease ends this long after its last heartbeat."""
+    credential: _builtins.str
+    """If set, send it in place of the token until the next registration. The token alone opens none of this runner's leases."""
     @_builtins.property
     def leases(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lease]:
         """The adopted attempts whose leases still hold."""
@@ -790,10 +803,11 @@ class RegisterRunnerResponse(_message.Message):
         *,
         leases: _abc.Iterable[Global___Lease] | None = ...,
         lease_seconds: _builtins.float = ...,
+        credential: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_seconds", b"lease_seconds", "leases", b"leases"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credential", b"credential", "lease_seconds", b"lease_seconds", "leases", b"leases"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1363,12 +1377,15 @@ class GetRunResponse(_message.Message):
     ROLLOUTS_FIELD_NUMBER: _builtins.int
     RETRIED_FIELD_NUMBER: _builtins.int
     RUNNERS_FIELD_NUMBER: _builtins.int
+    ON_FAILURE_JSON_FIELD_NUMBER: _builtins.int
     gateway: _builtins.str
     """The gateway's address."""
     learner: _builtins.str
     """The learner's address."""
     retried: _builtins.int
     """The number of attempts after a rollout's first."""
+    on_failure_json: _builtins.str
+    """The run's `agent.on_failure`, as JSON."""
     @_builtins.property
     def rollouts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The number of rollouts by state: `queued`, `running`, `succeeded`, `failed`, `cancelled`."""
@@ -1385,14 +1402,62 @@ class GetRunResponse(_message.Message):
         rollouts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         retried: _builtins.int = ...,
         runners: _abc.Iterable[_builtins.str] | None = ...,
+        on_failure_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "learner", b"learner", "retried", b"retried", "rollouts", b"rollouts", "runners", b"runners"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gateway", b"gateway", "learner", b"learner", "on_failure_json", b"on_failure_json", "retried", b"retried", "rollouts", b"rollouts", "runners", b"runners"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetRunResponse: _TypeAlias = GetRunResponse  # noqa: Y015
+
+@_typing.final
+class GetStepRequest(_message.Message):
+    """Asks how far training is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStepRequest: _TypeAlias = GetStepRequest  # noqa: Y015
+
+@_typing.final
+class GetStepResponse(_message.Message):
+    """How far training is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    TOTAL_STEPS_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
+    step: _builtins.int
+    """The last step that has consumed its groups; 0 before the first."""
+    total_steps: _builtins.int
+    """The step that the run ends with; 0 if that is not known."""
+    epoch: _builtins.float
+    """The passes over the training tasks that those steps have made."""
+    def __init__(
+        self,
+        *,
+        step: _builtins.int = ...,
+        total_steps: _builtins.int = ...,
+        epoch: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "step", b"step", "total_steps", b"total_steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetStepResponse: _TypeAlias = GetStepResponse  # noqa: Y015
 
 @_typing.final
 class ListRolloutsRequest(_message.Message):

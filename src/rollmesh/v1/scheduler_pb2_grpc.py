@@ -121,6 +121,11 @@ class SchedulerServiceStub:
                 request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetRunRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetRunResponse.FromString,
                 _registered_method=True)
+        self.GetStep = channel.unary_unary(
+                '/rollmesh.v1.SchedulerService/GetStep',
+                request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetStepRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetStepResponse.FromString,
+                _registered_method=True)
         self.ListRollouts = channel.unary_unary(
                 '/rollmesh.v1.SchedulerService/ListRollouts',
                 request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.ListRolloutsRequest.SerializeToString,
@@ -184,7 +189,8 @@ class SchedulerServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RegisterRunner(self, request, context):
-        """Announces a runner that has just started, and ends the attempts of its earlier life. Runner only.
+        """Announces a runner that has just started, and ends the attempts of its earlier life. ABORTED while another runner
+        of the same token and name holds leases: register again later. Runner only.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -263,6 +269,13 @@ class SchedulerServiceServicer:
 
     def GetRun(self, request, context):
         """Tells where the other services are, and counts the rollouts. Admin or runner.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStep(self, request, context):
+        """Tells how far training is, for graders whose reward depends on that. Admin or runner.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -383,6 +396,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.GetRun,
                     request_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetRunRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetRunResponse.SerializeToString,
+            ),
+            'GetStep': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStep,
+                    request_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetStepRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetStepResponse.SerializeToString,
             ),
             'ListRollouts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRollouts,
@@ -866,6 +884,33 @@ class SchedulerService:
             '/rollmesh.v1.SchedulerService/GetRun',
             rollmesh_dot_v1_dot_scheduler__pb2.GetRunRequest.SerializeToString,
             rollmesh_dot_v1_dot_scheduler__pb2.GetRunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.SchedulerService/GetStep',
+            rollmesh_dot_v1_dot_scheduler__pb2.GetStepRequest.SerializeToString,
+            rollmesh_dot_v1_dot_scheduler__pb2.GetStepResponse.FromString,
             options,
             channel_credentials,
             insecure,

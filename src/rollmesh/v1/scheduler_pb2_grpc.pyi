@@ -29,7 +29,9 @@ class SchedulerServiceStub:
     Prune: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.PruneRequest, _scheduler_pb2.PruneResponse]
     """Deletes the tasks, attempts and calls of old steps. Their rollouts stay listed, with their rewards. Admin only."""
     RegisterRunner: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.RegisterRunnerRequest, _scheduler_pb2.RegisterRunnerResponse]
-    """Announces a runner that has just started, and ends the attempts of its earlier life. Runner only."""
+    """Announces a runner that has just started, and ends the attempts of its earlier life. ABORTED while another runner
+    of the same token and name holds leases: register again later. Runner only.
+    """
     LeaseAttempts: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.LeaseAttemptsRequest, _scheduler_pb2.LeaseAttemptsResponse]
     """Waits for queued rollouts and leases an attempt at each. Runner only."""
     Heartbeat: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.HeartbeatRequest, _scheduler_pb2.HeartbeatResponse]
@@ -54,6 +56,8 @@ class SchedulerServiceStub:
     """Lists the issued tokens by name. Admin only."""
     GetRun: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetRunRequest, _scheduler_pb2.GetRunResponse]
     """Tells where the other services are, and counts the rollouts. Admin or runner."""
+    GetStep: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetStepRequest, _scheduler_pb2.GetStepResponse]
+    """Tells how far training is, for graders whose reward depends on that. Admin or runner."""
     ListRollouts: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.ListRolloutsRequest, _scheduler_pb2.ListRolloutsResponse]
     """Lists rollouts, oldest first. Admin only."""
     GetRollout: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetRolloutRequest, _scheduler_pb2.GetRolloutResponse]
@@ -114,7 +118,9 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _scheduler_pb2.RegisterRunnerRequest,
         context: _aio.ServicerContext[_scheduler_pb2.RegisterRunnerRequest, _abc.Awaitable[_scheduler_pb2.RegisterRunnerResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.RegisterRunnerResponse]:
-        """Announces a runner that has just started, and ends the attempts of its earlier life. Runner only."""
+        """Announces a runner that has just started, and ends the attempts of its earlier life. ABORTED while another runner
+        of the same token and name holds leases: register again later. Runner only.
+        """
 
     @_abc_1.abstractmethod
     def LeaseAttempts(
@@ -205,6 +211,14 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.GetRunRequest, _abc.Awaitable[_scheduler_pb2.GetRunResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.GetRunResponse]:
         """Tells where the other services are, and counts the rollouts. Admin or runner."""
+
+    @_abc_1.abstractmethod
+    def GetStep(
+        self,
+        request: _scheduler_pb2.GetStepRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.GetStepRequest, _abc.Awaitable[_scheduler_pb2.GetStepResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.GetStepResponse]:
+        """Tells how far training is, for graders whose reward depends on that. Admin or runner."""
 
     @_abc_1.abstractmethod
     def ListRollouts(

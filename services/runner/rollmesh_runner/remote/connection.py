@@ -1,13 +1,9 @@
 """Finding a trainer, however late it starts, and registering with it."""
 
 import asyncio
-import contextlib
-import fcntl
-import itertools
 import re
 import secrets
-import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +28,9 @@ class Membership:
     scheduler: Peer
     gateway: Peer
     token: str = field(repr=False)
-    session: str
-    registered: pb.RegisterRunnerResponse
+    """This runner's own credential, if the trainer gives one."""
+    session: str = field(repr=False)
+    registered: pb.RegisterRunnerResponse = field(repr=False)
 
 
 @dataclass
@@ -51,7 +48,7 @@ class Trainer:
     """A token to use in place of the login's."""
     _issued: str | None = field(default=None, repr=False)
 
-    async def join(self, config: Config) -> Membership:
+    async def join(self, config: Config, key: str) -> Membership:
         """Wait until the scheduler and the gateway answer, and register. An RPC's error is the caller's to judge."""
         await self._wait_for("scheduler", self._peer)
         if not (login := logins.login_for(self.address, self.token)):
@@ -61,14 +58,29 @@ class Trainer:
         async with connect(peer) as channel:
             scheduler = SchedulerServiceStub(channel)
             token = await self._runner_token(scheduler, login.token)
-            request = pb.RegisterRunnerRequest(
-                runner=self.runner, protocol=remote_terms.PROTOCOL, session=session, terms=remote_terms.terms(config)
-            )
-            registered = await scheduler.RegisterRunner(request, metadata=bearer(token), timeout=_ANSWER_SECONDS)
+            request = pb.RegisterRunnerRequest(runner=self.runner, session=session, key=key)
+            registered = await self._register(scheduler, token, request, config)
             run = await scheduler.GetRun(pb.GetRunRequest(), metadata=bearer(token), timeout=_ANSWER_SECONDS)
         gateway = Peer(self.gateway or self._as_seen_from_here(run.gateway), peer.ca)
         await self._wait_for("gateway", lambda: gateway)
-        return Membership(peer, gateway, token, session, registered)
+        return Membership(peer, gateway, registered.credential or token, session, registered)
+
+    async def _register(
+        self, scheduler: SchedulerServiceStub, token: str, request: pb.RegisterRunnerRequest, config: Config
+    ) -> pb.RegisterRunnerResponse:
+        request.protocol = remote_terms.PROTOCOL
+        request.terms.update(remote_terms.terms(config))
+        said = False
+        while True:
+            try:
+                return await scheduler.RegisterRunner(request, metadata=bearer(token), timeout=_ANSWER_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                if error.code() != grpc.StatusCode.ABORTED:
+                    raise
+                if not said:
+                    self.say(f"Waiting to join {self.address}, as {error.details()}.")
+                said = True
+            await asyncio.sleep(0.5)
 
     def may_retry(self, error: grpc.aio.AioRpcError) -> bool:
         """Whether joining again may help."""
@@ -128,22 +140,3 @@ def explain_silence(details: str, peer: Peer) -> str:
     if not peer.ca and re.search(r"(?i)closed|reset|end of tcp|broken pipe|http2", details):
         return "it hangs up. If it uses TLS, give its authority with `rollmesh login --ca FILE`"
     return "it does not answer"
-
-
-@contextlib.contextmanager
-def name_on_this_machine() -> Iterator[str]:
-    """The host's name, with a number if another runner here has it. A restarted runner so gets its old one back."""
-    host = re.sub(r"[^A-Za-z0-9.-]", "-", socket.gethostname()).strip(".-")[:56] or "runner"
-    folder = logins.folder().with_name("runners")
-    with contextlib.ExitStack() as held:
-        for number in itertools.count(1):
-            name = host if number == 1 else f"{host}-{number}"
-            try:
-                folder.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(held.enter_context(open(folder / f"{name}.lock", "a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            except OSError:
-                name = f"{host}-{secrets.token_hex(2)}"
-            break
-        yield name

@@ -19,6 +19,7 @@ from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.local.launcher import local_launcher
 from rollmesh_runner.leasing import Leasing
 from rollmesh_runner.remote.connection import Membership, Trainer
+from rollmesh_runner.remote.identity import runner_key
 from rollmesh_runner.remote.rollout_log import RolloutLog
 
 _SECONDS_TO_LEAVE = 5
@@ -26,10 +27,12 @@ _REFUSALS = ("UNAUTHENTICATED", "PERMISSION_DENIED", "FAILED_PRECONDITION", "INV
 
 
 async def serve(config: Config, trainer: Trainer, rollout_log: RolloutLog) -> None:
-    async with Graders(config) as graders:
+    async with contextlib.AsyncExitStack() as stack:
+        key = stack.enter_context(runner_key(trainer.address, trainer.runner))
+        graders = await stack.enter_async_context(Graders(config))
         while True:
             try:
-                await _work(config, trainer, await trainer.join(config), graders, rollout_log)
+                await _work(config, trainer, await trainer.join(config, key), graders, rollout_log)
             except grpc.aio.AioRpcError as error:
                 if not trainer.may_retry(error):
                     kind = UsageError if error.code().name in _REFUSALS else RollmeshError

@@ -1,4 +1,4 @@
-"""Holds a runner with an issued token to the attempts that were leased with that token."""
+"""Holds a runner with an issued token to the attempts that it leased itself."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from rollmesh.runtime.database import Database
 from rollmesh.telemetry import spans
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.tables import attempts
-from rollmesh_scheduler.runners.registry import RunnerRegistry, token_of
+from rollmesh_scheduler.runners.registry import RunnerRegistry, full_name, token_of
 
 
 class Ownership:
@@ -24,13 +24,18 @@ class Ownership:
     async def check(self, caller: Caller, attempt_id: str) -> None:
         if not caller.issued_as:
             return
-        if not (runner := (await self._own(caller, attempts.c.id, [attempt_id])).get(attempt_id)):
+        runner = (await self._runners(attempts.c.id, [attempt_id])).get(attempt_id)
+        if not runner or not self._registry.may_be(caller, runner):
             raise RefusalError(grpc.StatusCode.PERMISSION_DENIED, f"attempt {attempt_id} is not this runner's")
-        if not self._registry.is_current(runner):
+        if not self._registry.is_current(runner) or self._registry.is_replaced(caller):
             raise rows.over(attempt_id)
 
-    async def own_attempts(self, caller: Caller, attempt_ids: Sequence[str]) -> list[str]:
-        return list(await self._own(caller, attempts.c.id, attempt_ids) if caller.issued_as else attempt_ids)
+    async def own_attempts(self, caller: Caller, name: str, attempt_ids: Sequence[str]) -> list[str]:
+        """For a runner that has shown the session of this name."""
+        if not caller.issued_as:
+            return list(attempt_ids)
+        found = await self._runners(attempts.c.id, attempt_ids)
+        return [attempt_id for attempt_id, runner in found.items() if runner == full_name(caller, name)]
 
     async def own_spans(self, caller: Caller, request: spans.ExportRequest) -> spans.ExportRequest:
         """The request, without the spans of other runners' attempts."""
@@ -40,15 +45,16 @@ class Ownership:
             self._registry.check_token(token_of(attempt.runner))
         if caller.issued_as:
             traces = {span.trace_id.hex() for _, span in spans.each_span(request)}
-            own = await self._own(caller, attempts.c.trace_id, list(traces))
+            found = {} if self._registry.is_replaced(caller) else await self._runners(attempts.c.trace_id, list(traces))
+            own = {trace for trace, runner in found.items() if self._registry.may_be(caller, runner)}
             for scope in (scope for resource in request.resource_spans for scope in resource.scope_spans):
                 for index in reversed(range(len(scope.spans))):
                     if scope.spans[index].trace_id.hex() not in own:
                         del scope.spans[index]
         return request
 
-    async def _own(self, caller: Caller, key: sa.Column[str], values: Sequence[str]) -> dict[str, str]:
-        """The runner of each of these attempts that is the caller's."""
+    async def _runners(self, key: sa.Column[str], values: Sequence[str]) -> dict[str, str]:
+        """The runner of each of these attempts."""
         query = sa.select(key, attempts.c.runner).where(key.in_(values))
         found = await self._db.run(lambda db: db.execute(query).all()) if values else []
-        return {value: runner for value, runner in found if token_of(runner) == caller.issued_as}
+        return {row[0]: row.runner for row in found}

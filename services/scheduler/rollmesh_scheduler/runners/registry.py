@@ -2,6 +2,9 @@
 
 Such a token is random, and the ledger keeps its digest. So it outlives the run's secret, and no other service takes it.
 The mesh's own runners sign their tokens with that secret, and nothing here limits them.
+
+Runners may share a token, so each proves itself with its session, which no RPC gives away. One that registers with a
+key gets a credential, `TOKEN/NAME/SESSION`, which carries that proof on the RPCs that have no field for it.
 """
 
 import hashlib
@@ -21,9 +24,13 @@ from rollmesh.rpc.credentials import Caller, Role
 from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.database import Database
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.ledger.tables import runners, tokens
+from rollmesh_scheduler.ledger.rows import LEASED
+from rollmesh_scheduler.ledger.tables import attempts, runners, tokens
+from rollmesh_scheduler.runners.presence import Presence
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]{0,62}")
+# More than two of a runner's longest gaps between heartbeats.
+_SILENT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -39,9 +46,20 @@ class _Runner:
     name: str
     """Its token's name, a slash and its own."""
     session: str
-    """Empty once it has left."""
+    """Empty once it has left. If it gave a key, a colon and the key's digest follow."""
     mesh: str
     terms_json: str
+
+    @property
+    def key_digest(self) -> str:
+        return self.session.partition(":")[2]
+
+    def has_session(self, session: str) -> bool:
+        return bool(session) and secrets.compare_digest(self.session.partition(":")[0].encode(), session.encode())
+
+    def is_same_as(self, other: "_Runner") -> bool:
+        same_key = bool(self.key_digest) and secrets.compare_digest(self.key_digest, other.key_digest)
+        return same_key or self.has_session(other.session.partition(":")[0])
 
 
 class RunnerRegistry:
@@ -53,6 +71,7 @@ class RunnerRegistry:
         self._db = database
         self._tokens: dict[str, _Token] = {}
         self._runners: dict[str, _Runner] = {}
+        self._presence = Presence()
         self._terms = remote_terms.terms(mesh.config)
         # When either changes, as on a resume, a runner's sidecar and its attempts' credentials are of no more use.
         self._mesh = _digest(f"{mesh.config.mesh.gateway} {mesh.admin_token}")
@@ -67,11 +86,13 @@ class RunnerRegistry:
     def verify(self, token: str) -> Caller | None:
         if caller := self._signer.verify(token):
             return caller
+        token, _, proof = token.partition("/")
         known = self._tokens.get(token.removeprefix(f"rm_{Role.RUNNER}_").partition("_")[0])
         if not known or not secrets.compare_digest(known.digest, _digest(token)):
             return None
         self.check_token(known.name)
-        return Caller(Role.RUNNER, token, issued_as=known.name)
+        runner, _, session = proof.partition("/")
+        return Caller(Role.RUNNER, token, issued_as=known.name, runner=runner, session=session)
 
     def check_token(self, name: str) -> None:
         if (token := self._tokens.get(name)) and token.revoke_time:
@@ -107,19 +128,57 @@ class RunnerRegistry:
             for name, one in sorted(self._tokens.items())
         ]
 
-    async def admit(self, caller: Caller, request: pb.RegisterRunnerRequest) -> None:
+    async def admit(self, caller: Caller, request: pb.RegisterRunnerRequest) -> list[str]:
+        """Returns those of the attempts that it asks to adopt which may be its own."""
         if not caller.issued_as:
-            return
+            return list(request.adopted_attempt_ids)
         if request.protocol != remote_terms.PROTOCOL:
             versions = f"this runner speaks protocol {request.protocol}, and the trainer {remote_terms.PROTOCOL}"
             raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, f"{versions}: install the same Rollmesh on both")
         # The project may have been edited on both sides since the run began.
         self._terms = remote_terms.terms(self._config)
         name = full_name(caller, _checked(request.runner))
-        runner = _Runner(name, _checked(request.session), self._mesh, json.dumps(dict(request.terms)))
+        session = _checked(request.session) + (f":{_digest(request.key)}" if request.key else "")
+        runner = _Runner(name, session, self._mesh, json.dumps(dict(request.terms)))
         self._check_terms(runner)
+        holder = self._runners.get(name)
+        returning = bool(holder and holder.is_same_as(runner))
+        # The holder may have changed during the wait.
+        if holder and not returning and (await self._keeps_name(holder, request) or self._runners[name] is not holder):
+            cure = "wait until they end, or give this runner another name"
+            raise RefusalError(
+                grpc.StatusCode.ABORTED, f"another runner holds leases under the name {request.runner!r}: {cure}"
+            )
         self._runners[name] = runner
+        self._presence.note(name, caller.connection)
         await self._store(runners, runner)
+        return list(request.adopted_attempt_ids) if returning else []
+
+    async def _keeps_name(self, holder: _Runner, request: pb.RegisterRunnerRequest) -> bool:
+        """Taking a name ends the leases that are held under it."""
+        query = sa.select(attempts.c.id).where(LEASED, attempts.c.runner == holder.name)
+        held = await self._db.run(lambda db: set(db.scalars(query)))
+        if not held or not self.is_current(holder.name):
+            return False
+        if holder.key_digest or held.intersection(request.adopted_attempt_ids):
+            return True
+        # With no key, a restart can be told from a namesake only by the holder's silence.
+        seconds = min(_SILENT_SECONDS, self._config.mesh.lease_seconds / 2)
+        return not await self._presence.stays_silent(holder.name, seconds)
+
+    def may_be(self, caller: Caller, name: str) -> bool:
+        """Whether an RPC that has no field for a runner's name can be from this runner."""
+        if token_of(name) != caller.issued_as:
+            return False
+        if caller.runner:
+            return name == full_name(caller, caller.runner)
+        runner = self._runners.get(name)
+        return not (runner and runner.key_digest) and not self._presence.is_anothers(caller.connection, name)
+
+    def is_replaced(self, caller: Caller) -> bool:
+        """Whether the caller's credential is of a session that is over, or that never was."""
+        runner = self._runners.get(full_name(caller, caller.runner))
+        return bool(caller.runner) and not (runner and runner.has_session(caller.session))
 
     def check_runner(self, caller: Caller, name: str, session: str) -> None:
         """Refuse a runner that may take no more leases, and keep none."""
@@ -129,9 +188,15 @@ class RunnerRegistry:
         runner = self._runners.get(full_name(caller, name))
         if not runner or not self.is_current(runner.name):
             raise RefusalError(grpc.StatusCode.ABORTED, "the runner has to register again")
-        if runner.session != session:
+        if not runner.has_session(session):
             raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, f"another runner has taken the name {name!r}")
         self._check_terms(runner)
+
+    def note_heard(self, caller: Caller, name: str, session: str) -> None:
+        """As `check_runner`, for an RPC that has just arrived."""
+        self.check_runner(caller, name, session)
+        if caller.issued_as:
+            self._presence.note(full_name(caller, name), caller.connection)
 
     def is_current(self, name: str) -> bool:
         runner = self._runners.get(name)
@@ -140,7 +205,7 @@ class RunnerRegistry:
     async def leave(self, caller: Caller, name: str, session: str) -> list[str]:
         """Returns the runner's full name, unless it has been replaced or has left already."""
         runner = self._runners.get(full_name(caller, name))
-        if not caller.issued_as or not runner or runner.session != session:
+        if not caller.issued_as or not runner or not runner.has_session(session):
             return []
         runner = self._runners[runner.name] = replace(runner, session="")
         await self._store(runners, runner)
@@ -165,6 +230,10 @@ class RunnerRegistry:
 def full_name(caller: Caller, runner: str) -> str:
     """A runner's name in the ledger. It begins with its token's, so that no other token can speak for it."""
     return f"{caller.issued_as}/{runner}" if caller.issued_as else runner
+
+
+def credential(caller: Caller, request: pb.RegisterRunnerRequest) -> str:
+    return f"{caller.token}/{request.runner}/{request.session}" if caller.issued_as and request.key else ""
 
 
 def token_of(runner: str) -> str:
