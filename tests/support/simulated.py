@@ -32,6 +32,10 @@ from tests.support.ports import free_ports
 SECRET = "a secret for simulated runs"
 
 
+class CrashError(Exception):
+    pass
+
+
 class Agent:
     """What a simulated agent can do."""
 
@@ -52,6 +56,9 @@ class Agent:
     async def reward(self, value):
         await self.post("/events", {"event_type": "reward", "data": {"value": value}})
 
+    def crash(self):
+        raise CrashError
+
     async def play(self):
         """One call, and a reward that differs within every group."""
         await self.chat(self.task["question"])
@@ -65,7 +72,10 @@ class SimulatedLauncher:
 
     async def run(self, job, time_limit):
         async def play():
-            return AgentResult(output_json=json.dumps(await self._agent(Agent(self._http, job))))
+            try:
+                return AgentResult(output_json=json.dumps(await self._agent(Agent(self._http, job))))
+            except CrashError:
+                return AgentResult(agent_failure("exception", "it crashed"))
 
         return await first_of(play(), time_limit()) or AgentResult(agent_failure("timeout", "time is up"))
 

@@ -3,12 +3,14 @@
 import itertools
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from rollmesh.client import Attempt, Call, Client, Rollout
+from rollmesh.client.views import rollout_outcome
 from rollmesh.json_types import Json
+from rollmesh.rewards.worth import OnFailure, group_rewards
 from rollmesh_learner.algorithm.advantage import differ
 
 
@@ -24,37 +26,58 @@ class _Conversation:
         return columns | ({"tools": self.tools} if self.tools else {})
 
 
+@dataclass(frozen=True, order=True)
+class _Counted:
+    """They sort from the worst to the best."""
+
+    earned: bool
+    """A failure is never a good example, whatever it is worth."""
+    reward: float
+    rollout: Rollout = field(compare=False)
+
+
 class Conversations:
-    """Only scored rollouts are used. `threshold` is the least reward that counts as good: by default, the mean."""
+    """The rollouts that count in training. `threshold` is the least reward that is good: by default, the mean."""
 
     def __init__(self, client: Client, split: str, threshold: float | None) -> None:
         self._client = client
-        scored = [rollout for rollout in client.rollouts(split=split) if rollout.reward is not None]
-        self._groups = [list(group) for _, group in itertools.groupby(scored, lambda rollout: rollout.group_id)]
+        on_failure = client.status().on_failure
+        groups = itertools.groupby(client.rollouts(split=split), lambda rollout: rollout.group_id)
+        self._groups = [counted for _, group in groups if (counted := _counted(list(group), on_failure))]
+        rewards = [one.reward for group in self._groups for one in group]
         # The mean of equal rewards may be a rounding error above them.
-        mean = min(fmean(map(_reward, scored)), max(map(_reward, scored))) if scored else 0.0
+        mean = min(fmean(rewards), max(rewards)) if rewards else 0.0
         self._threshold = mean if threshold is None else threshold
 
     def sft(self) -> Iterator[Json]:
         """The best rollout of each group, if it is good."""
-        for group in self._groups:
-            best = max(group, key=_reward)
-            if _reward(best) >= self._threshold and (conversation := self._read(best)):
+        for best in map(max, self._groups):
+            if self._is_good(best) and (conversation := self._read(best.rollout)):
                 yield conversation.row(messages=conversation.messages)
 
     def dpo(self) -> Iterator[Json]:
         """The best against the worst of each group, from the reply at which they part."""
-        for group in (group for group in self._groups if differ([_reward(rollout) for rollout in group])):
-            best, worst = self._read(max(group, key=_reward)), self._read(min(group, key=_reward))
-            if best and worst and (fork := _fork(best.messages, worst.messages)):
-                yield best.row(prompt=best.messages[:fork], chosen=best.messages[fork:], rejected=worst.messages[fork:])
+        for group in self._groups:
+            if (chosen := max(group)).earned and (rejected := self._worst(group, below=chosen.reward)):
+                best = self._read(chosen.rollout)
+                if best and (fork := _fork(best.messages, rejected.messages)):
+                    prompt, rest = best.messages[:fork], best.messages[fork:]
+                    yield best.row(prompt=prompt, chosen=rest, rejected=rejected.messages[fork:])
 
     def kto(self) -> Iterator[Json]:
         """Every rollout, labelled as good or not."""
-        for rollout in itertools.chain.from_iterable(self._groups):
-            if one := self._read(rollout):
-                label = _reward(rollout) >= self._threshold
+        for counted in itertools.chain.from_iterable(self._groups):
+            if one := self._read(counted.rollout):
+                label = self._is_good(counted)
                 yield one.row(prompt=one.messages[: one.given], completion=one.messages[one.given :], label=label)
+
+    def _is_good(self, one: _Counted) -> bool:
+        return one.earned and one.reward >= self._threshold
+
+    def _worst(self, group: list[_Counted], below: float) -> _Conversation | None:
+        """A rollout that failed before its first reply has no conversation, so the next worst stands for it."""
+        worse = (one for one in sorted(group) if one.reward < below and differ([one.reward, below]))
+        return next(filter(None, (self._read(one.rollout) for one in worse)), None)
 
     def _read(self, rollout: Rollout) -> _Conversation | None:
         calls = [call for attempt in self._client.rollout(rollout.id).history[-1:] for call in policy_calls(attempt)]
@@ -72,9 +95,10 @@ def policy_calls(attempt: Attempt) -> list[Call]:
     return [call for call in made if call.policy_versions] or [call for call in made if call.model == made[0].model]
 
 
-def _reward(rollout: Rollout) -> float:
-    assert rollout.reward is not None
-    return rollout.reward
+def _counted(group: list[Rollout], on_failure: OnFailure) -> list[_Counted]:
+    rewards = group_rewards([rollout_outcome(rollout) for rollout in group], on_failure)
+    pairs = zip(group, rewards, strict=True)
+    return [_Counted(rollout.reward is not None, reward, rollout) for rollout, reward in pairs if reward is not None]
 
 
 def _fork(one: list[Json], other: list[Json]) -> int | None:

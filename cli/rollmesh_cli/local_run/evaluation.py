@@ -11,31 +11,33 @@ from statistics import fmean
 from typing import Any
 
 from rollmesh.client import Client, RolloutDetail
+from rollmesh.client.views import rollout_outcome
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
+from rollmesh.rewards.worth import Outcome, RewardTotals, passes_at
 from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.export.files import make_log_folder, write_log
 from rollmesh_cli.local_run.folder_lock import check_folder
 from rollmesh_cli.local_run.reward_statistics import describe_rewards
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import number, print_json, table
+from rollmesh_cli.output.terminal import covering, number, print_json, table
 
 
 @dataclass(frozen=True, slots=True)
-class _Outcome:
+class _Evaluated:
     split: str
     group_id: str
-    reward: float | None
+    outcome: Outcome
     failed: bool
     prompt_tokens: int
     completion_tokens: int
 
     @classmethod
-    def of(cls, rollout: RolloutDetail) -> "_Outcome":
+    def of(cls, rollout: RolloutDetail) -> "_Evaluated":
         calls = [call for attempt in rollout.history for call in attempt.calls]
         tokens = sum(call.prompt_tokens for call in calls), sum(call.completion_tokens for call in calls)
-        return cls(rollout.split, rollout.group_id, rollout.reward, rollout.state == "FAILED", *tokens)
+        return cls(rollout.split, rollout.group_id, rollout_outcome(rollout), rollout.state == "FAILED", *tokens)
 
 
 def evaluate(config: Config, as_json: bool, log: Path | None = None) -> int:
@@ -63,34 +65,42 @@ def evaluate(config: Config, as_json: bool, log: Path | None = None) -> int:
             display.line(f"\n{split}", "bold")
             display.line(_page(scores))
         display.line(f"\nTo read the rollouts: rollmesh rollouts list {folder.path}")
+    if not result["counted"]:
+        raise RollmeshError(f"no rollout was scored. For the causes: rollmesh rollouts list {folder.path}")
     return 0
 
 
-def _read(run: Path, log: Path | None) -> list[_Outcome]:
+def _read(run: Path, log: Path | None) -> list[_Evaluated]:
     outcomes = []
     with Client(run) as client:
         for listed in client.rollouts():
             rollout = client.rollout(listed.id)
-            outcomes.append(_Outcome.of(rollout))
+            outcomes.append(_Evaluated.of(rollout))
             if log:
                 write_log(log, rollout)
     return outcomes
 
 
-def _summary(chosen: Iterable[_Outcome], config: Config) -> dict[str, Any]:
-    outcomes, groups = list(chosen), defaultdict(list)
-    for outcome in outcomes:
-        if outcome.reward is not None:
-            groups[outcome.group_id].append(outcome.reward)
+def _summary(chosen: Iterable[_Evaluated], config: Config) -> dict[str, Any]:
+    rollouts, groups, passes = list(chosen), defaultdict(list), defaultdict(list)
+    totals = {split: RewardTotals(config.agent.on_failure) for split in {one.split for one in rollouts}}
+    for one in rollouts:
+        totals[one.split].add(one.outcome)
+    for one in rollouts:
+        if (worth := totals[one.split].worth(one.outcome)) is not None:
+            groups[one.group_id].append(worth)
+        if (passed := passes_at(config.eval.pass_reward, one.outcome)) is not None:
+            passes[one.group_id].append(passed)
     rewards = [reward for group in groups.values() for reward in group]
     return {
-        "rollouts": len(outcomes),
-        "scored": len(rewards),
-        "failed": sum(outcome.failed for outcome in outcomes),
+        "rollouts": len(rollouts),
+        "counted": len(rewards),
+        "scored": sum(of_split.scored for of_split in totals.values()),
+        "failed": sum(one.failed for one in rollouts),
         "reward": fmean(rewards) if rewards else None,
-        **describe_rewards(list(groups.values()), config.eval.pass_reward),
-        "prompt_tokens": sum(outcome.prompt_tokens for outcome in outcomes),
-        "completion_tokens": sum(outcome.completion_tokens for outcome in outcomes),
+        **describe_rewards(list(groups.values()), list(passes.values())),
+        "prompt_tokens": sum(one.prompt_tokens for one in rollouts),
+        "completion_tokens": sum(one.completion_tokens for one in rollouts),
     }
 
 
@@ -101,7 +111,7 @@ def _page(scores: dict[str, Any]) -> str:
     else:
         signal = f"the rewards differ within {scores['signal']:.0%} of the tasks, and GRPO learns from those alone"
     rows = [
-        ("  Reward", number(scores["reward"]) + interval),
+        ("  Reward", covering(scores["reward"], scores["counted"], scores["rollouts"]) + interval),
         ("  Rollouts", f"{scores['rollouts']:,}: {scores['scored']:,} scored, {scores['failed']:,} failed"),
         ("  Pass", ", ".join(f"@{k} {number(share)}" for k, share in scores["pass_at_k"].items()) or "-"),
         ("  Tokens", f"{scores['prompt_tokens']:,} in, {scores['completion_tokens']:,} out"),

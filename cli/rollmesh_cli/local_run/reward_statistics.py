@@ -13,23 +13,22 @@ _CONFIDENCE = 0.95
 _RESAMPLES = 2000
 
 
-def describe_rewards(groups: Sequence[Sequence[float]], pass_reward: float) -> dict[str, Any]:
-    """Each group holds the rewards of one task's scored rollouts."""
+def describe_rewards(groups: Sequence[Sequence[float]], passes: Sequence[Sequence[bool]]) -> dict[str, Any]:
+    """Each group holds what one task's rollouts count for, and `passes` whether each of them passed."""
     groups = [group for group in groups if group]
     several = [group for group in groups if len(group) > 1]
-    most = max(map(len, groups), default=0)
+    most = max(map(len, passes), default=0)
     ks = sorted({2**power for power in range(most.bit_length())} | {most} - {0})
     return {
         "interval": interval(groups),
-        "pass_at_k": {str(k): fmean(pass_at(k, group, pass_reward) for group in groups if len(group) >= k) for k in ks},
+        "pass_at_k": {str(k): fmean(pass_at(k, task) for task in passes if len(task) >= k) for k in ks},
         "signal": fmean(map(differ, several)) if several else None,
     }
 
 
-def pass_at(k: int, rewards: Sequence[float], pass_reward: float) -> float:
+def pass_at(k: int, passed: Sequence[bool]) -> float:
     """The chance that k of these rollouts, drawn without replacement, hold a pass."""
-    failures = sum(reward < pass_reward for reward in rewards)
-    return 1 - math.comb(failures, k) / math.comb(len(rewards), k)
+    return 1 - math.comb(passed.count(False), k) / math.comb(len(passed), k)
 
 
 def interval(groups: Sequence[Sequence[float]]) -> tuple[float, float] | None:

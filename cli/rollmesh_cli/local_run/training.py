@@ -8,6 +8,7 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import describe
+from rollmesh.json_types import Json
 from rollmesh.rpc.addresses import chosen_addresses
 from rollmesh.run.fixed_settings import hold_to_first_start
 from rollmesh.run.folder import RunFolder
@@ -15,7 +16,7 @@ from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.local_run.folder_lock import check_folder, claim
 from rollmesh_cli.local_run.supervisor import Supervisor
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import counted, duration, number, table
+from rollmesh_cli.output.terminal import counted, covering, duration, table
 
 
 def train(config: Config, resume: bool, overwrite: bool) -> int:
@@ -33,13 +34,16 @@ def train(config: Config, resume: bool, overwrite: bool) -> int:
         display.line(f"Finished {counted(summary['steps'], 'step')} in {duration(time.monotonic() - started)}.", "bold")
     else:
         display.line("Stopped. The same command with --resume goes on from the last checkpoint.", "bold")
-    scores = [
-        (name, f"{number(val['first'])} -> {number(val['last'])}") for name, val in summary.get("val", {}).items()
-    ]
+    scores = [(name, _change(val, summary["val_coverage"][name])) for name, val in summary.get("val", {}).items()]
     saved = [("Checkpoint", summary["checkpoint"])] if summary.get("checkpoint") else []
     report = _report(folder, display) if summary and not status else []
     display.line(table([*(scores if summary.get("complete") else []), *saved, *report]))
     return status
+
+
+def _change(means: Json, coverage: Json) -> str:
+    ends = ((means[end], coverage[end]["counted"], coverage[end]["rollouts"]) for end in ("first", "last"))
+    return " -> ".join(covering(*end) for end in ends)
 
 
 def _report(folder: RunFolder, display: LiveProgress) -> list[tuple[str, str]]:

@@ -13,7 +13,7 @@ from rollmesh.client.views import optional
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.v1 import learner_pb2 as pb
-from rollmesh_cli.output.terminal import counted, duration, harmless, number, table
+from rollmesh_cli.output.terminal import counted, covering, duration, harmless, table
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import describe_sandbox
 
 _ACTIVITY = {"starting": "loading the model", "publishing": "updating the sampler"}
@@ -84,14 +84,15 @@ class LiveProgress:
         """On a terminal the steps' gauges add up to a curve, and the bar tells the time that is left."""
         step = f"step {metrics['step']:>{len(str(now.total_steps))}}/{now.total_steps}"
         reward, rollouts = metrics["reward"], _rollouts(metrics["rollouts"], metrics["failed"])
+        mean = covering(reward, metrics["counted"], metrics["rollouts"])
         rest = f"{rollouts}  {metrics['seconds']:.1f} s{'' if metrics['updated'] else ', no update'}"
         if not self._console.is_terminal:
-            self.line(f"{step}  reward {number(reward)}  {rest}{_left(now)}")
+            self.line(f"{step}  reward {mean}  {rest}{_left(now)}")
             return
         self._gauged &= reward is None or 0 <= reward <= 1
         gauge = self._gauge(reward or 0) if self._gauged else ""
         with contextlib.suppress(OSError):
-            self._console.print(Text.assemble(f"{step}  reward ", (f"{number(reward):>5}", "bold"), "  ", gauge, rest))
+            self._console.print(Text.assemble(f"{step}  reward ", (f"{mean:>5}", "bold"), "  ", gauge, rest))
 
     def _gauge(self, share: float) -> Text:
         full, empty = "#." if self._console.options.ascii_only else "■·"
@@ -102,7 +103,8 @@ class LiveProgress:
 def _validation_line(validation: pb.Validation) -> str:
     when = f" after step {validation.step}" if validation.step else ""
     rollouts = _rollouts(validation.rollouts, validation.failed)
-    return f"{validation.split}{when}  reward {number(optional(validation, 'reward'))}  {rollouts}"
+    mean = covering(optional(validation, "reward"), validation.counted, validation.rollouts)
+    return f"{validation.split}{when}  reward {mean}  {rollouts}"
 
 
 def _rollouts(count: int, failed: int) -> str:

@@ -10,8 +10,10 @@ from typing import Any
 from rollmesh.client import Attempt, Call, Client, Rollout, RolloutDetail, Status
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
+from rollmesh.json_types import Json
 from rollmesh.records.text import as_text, message_text
-from rollmesh_cli.output.terminal import duration, number, table
+from rollmesh.run import lines
+from rollmesh_cli.output.terminal import covering, duration, number, table
 
 Speller = Callable[[int], str]
 
@@ -33,13 +35,17 @@ def status(now: Status) -> str:
         ("Phase", now.phase),
         ("Step", f"{now.step}{f' of {now.total_steps}' if now.total_steps else ''}{left}"),
         ("Policy", f"version {now.policy_version}"),
-        ("Reward", number(now.metrics.get("reward"))),
-        *((name, f"{number(val['reward'])} after step {val['step']}") for name, val in now.val.items()),
+        ("Reward", _mean(now.metrics) if now.metrics else "-"),
+        *((name, f"{_mean(val)} after step {val['step']}") for name, val in now.val.items()),
         ("Rollouts", ", ".join(f"{count:,} {state}" for state, count in now.rollouts.items() if count) or "none"),
         *([("Runners", ", ".join(now.runners) or "none")] if now.live else []),
         *([("Notice", now.notice)] if now.notice else []),
     ]
     return table(rows)
+
+
+def _mean(line: Json) -> str:
+    return covering(line["reward"], lines.counted(line), line["rollouts"])
 
 
 def rollouts(found: Sequence[Rollout]) -> str:

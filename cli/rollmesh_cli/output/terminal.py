@@ -26,6 +26,11 @@ def number(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
 
 
+def covering(mean: float | None, covered: int, rollouts: int) -> str:
+    """A mean that leaves rollouts out says so."""
+    return number(mean) + (f" on {covered:,} of {rollouts:,}" if 0 < covered < rollouts else "")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 

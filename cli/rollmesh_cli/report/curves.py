@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 from markupsafe import Markup
 
+from rollmesh.run.lines import counted
 from rollmesh_cli.output.terminal import harmless
 
 Point = tuple[float, float]
@@ -27,15 +28,23 @@ class Curves:
 
     train: list[Point]
     val: dict[str, list[Point]]
+    coverage: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
+    """By split, for each mean: how many rollouts it covers, and how many ran."""
 
     @classmethod
     def of(cls, lines: Iterable[dict[str, Any]]) -> "Curves":
         """From the lines of metrics.jsonl and validation.jsonl."""
-        found = defaultdict(list)
+        found, coverage = defaultdict(list), defaultdict(list)
         for line in lines:
             if line["reward"] is not None:
                 found[line.get("split", "train")].append((line["step"], line["reward"]))
-        return cls(found.pop("train", []), dict(found))
+                coverage[line.get("split", "train")].append((counted(line), line["rollouts"]))
+        return cls(found.pop("train", []), dict(found), dict(coverage))
+
+    def partly_covered(self) -> list[tuple[str, int, int]]:
+        """The splits whose means leave rollouts out, each with how many they cover in all, and of how many."""
+        sums = ((split, *map(sum, zip(*pairs, strict=True))) for split, pairs in self.coverage.items())
+        return [(split, covered, rollouts) for split, covered, rollouts in sums if covered < rollouts]
 
     def svg(self) -> Markup:
         sets = {name: _thinned(points) for name, points in list(self.val.items())[:_MOST_SETS]}

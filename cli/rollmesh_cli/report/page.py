@@ -36,7 +36,7 @@ def write_report(run: str, out: Path, pass_reward: float | None = None) -> None:
         text = str(_curves(folder, Tally()).svg())
     else:
         with Client(run) as client:
-            tally = Tally.of(client.rollouts())
+            tally = Tally.of(client.rollouts(), client.status().on_failure)
             curves = _curves(folder, tally)
             text = str(curves.svg()) if out.suffix == ".svg" else _page(run, client, folder, tally, curves, pass_reward)
     try:
@@ -73,7 +73,7 @@ def _page(
         causes=[(tally.examples[cause], count) for cause, count in tally.causes.most_common(_ROWS)],
         solved=f"{solved:g}",
         unsolved_count=len(unsolved),
-        unsolved=[(task, _task_text(client.rollout(task.best.id))) for task in unsolved[:_ROWS]],
+        unsolved=[(task, _task_text(client.rollout(task.best.rollout.id))) for task in unsolved[:_ROWS]],
         compared=compared,
         better=sum(task.gain > 0 for task in compared),
         worse=sum(task.gain < 0 for task in compared),
@@ -98,7 +98,7 @@ def _pairs(client: Client, compared: list[TaskRecord]) -> list[dict[str, Any]]:
 
 
 def _pair(client: Client, task: TaskRecord) -> dict[str, Any] | None:
-    details = [client.rollout(rollout.id) for rollout in (task.first, task.last)]
+    details = [client.rollout(one.rollout.id) for one in (task.first, task.last)]
     if not all(detail.history for detail in details):
         return None
     return {"task": task, "text": _task_text(details[0]), "sides": [_side(detail) for detail in details]}
@@ -111,6 +111,7 @@ def _side(detail: RolloutDetail) -> tuple[Rollout, list[tuple[str, str]]]:
     turns = [(str(message.get("role", "assistant")), message_text(message)) for message in messages]
     if (extra := len(turns) - _FIRST_MESSAGES - _LAST_MESSAGES) > 1:
         turns[_FIRST_MESSAGES:-_LAST_MESSAGES] = [("…", f"{extra:,} more messages")]
+    turns += [(detail.cause or "", detail.error or "")] if detail.reward is None else []
     return detail, turns + ([] if attempt.output is None else [("output", as_text(attempt.output))])
 
 

@@ -1,61 +1,81 @@
 """One pass over a run's rollouts. It keeps a little for each task, step and cause, and nothing for each rollout."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollmesh.client import Rollout
+from rollmesh.client.views import rollout_outcome
+from rollmesh.rewards.worth import OnFailure, RewardTotals, passes_at
+
+
+@dataclass(frozen=True, slots=True)
+class CountedRollout:
+    rollout: Rollout
+    beside: RewardTotals
+    """Its step's or its validation's rollouts. A failure's worth is known once they have all been added."""
+
+    @property
+    def step(self) -> int:
+        return self.rollout.step or 0
+
+    @property
+    def reward(self) -> float:
+        return self.beside.worth(rollout_outcome(self.rollout)) or 0.0
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        return self.rollout.reward is not None, self.rollout.reward or 0.0
 
 
 @dataclass(slots=True)
 class TaskRecord:
-    first: Rollout
-    """The first scored rollout of the earliest step that ran the task."""
-    last: Rollout
+    first: CountedRollout
+    """The first rollout that counts of the earliest step that ran the task."""
+    last: CountedRollout
     """The first of the latest step, so that neither is picked for its reward."""
-    best: Rollout
-    scored: int = 0
+    best: CountedRollout
+    tries: int = 0
 
     @property
     def gain(self) -> float:
-        return (self.last.reward or 0) - (self.first.reward or 0)
-
-    @property
-    def best_reward(self) -> float:
-        return self.best.reward or 0
+        return self.last.reward - self.first.reward
 
 
 @dataclass
 class Tally:
+    on_failure: OnFailure = "worst"
     states: Counter[str] = field(default_factory=Counter)
     retried: int = 0
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, Rollout] = field(default_factory=dict)
     tasks: dict[tuple[str, int], TaskRecord] = field(default_factory=dict)
-    _sums: dict[tuple[str, int], list[float]] = field(default_factory=lambda: defaultdict(lambda: [0.0, 0]))
+    _steps: dict[tuple[str, int], RewardTotals] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rollouts: Iterable[Rollout]) -> "Tally":
-        tally = cls()
+    def of(cls, rollouts: Iterable[Rollout], on_failure: OnFailure) -> "Tally":
+        tally = cls(on_failure)
         for rollout in rollouts:
             tally._add(rollout)
         return tally
 
     def lines(self) -> list[dict[str, Any]]:
         """What the run's own files would say of each step's reward."""
-        means = ((split, step, total / count) for (split, step), (total, count) in sorted(self._sums.items()))
-        return [{"split": split, "step": step, "reward": reward} for split, step, reward in means]
+        return [
+            {"split": split, "step": step, "reward": of.mean, "counted": of.counted, "rollouts": of.rollouts}
+            for (split, step), of in sorted(self._steps.items())
+        ]
 
     def never_solved(self, solved: float) -> list[TaskRecord]:
         """The most tried come first."""
-        found = (task for task in self.tasks.values() if task.best_reward < solved)
-        return sorted(found, key=lambda task: (-task.scored, task.best_reward))
+        found = (task for task in self.tasks.values() if not passes_at(solved, rollout_outcome(task.best.rollout)))
+        return sorted(found, key=lambda task: (-task.tries, task.best.reward))
 
     def compared(self) -> list[TaskRecord]:
         """The validation tasks that ran in two steps, or else such training tasks, from the greatest gain down."""
         twice = [task for task in self.tasks.values() if task.first.step != task.last.step]
-        held_out = [task for task in twice if task.first.split != "train"]
+        held_out = [task for task in twice if task.first.rollout.split != "train"]
         return sorted(held_out or twice, key=lambda task: -task.gain)
 
     def _add(self, rollout: Rollout) -> None:
@@ -64,16 +84,18 @@ class Tally:
         if rollout.cause and rollout.reward is None:
             self.causes[rollout.cause] += 1
             self.examples[rollout.cause] = rollout
-        if rollout.reward is None or rollout.step is None:
+        if rollout.step is None:
             return
-        sums = self._sums[rollout.split, rollout.step]
-        sums[0] += rollout.reward
-        sums[1] += 1
-        task = self.tasks.setdefault((rollout.split, rollout.task_index), TaskRecord(rollout, rollout, rollout))
-        task.scored += 1
-        if rollout.step < (task.first.step or 0):
-            task.first = rollout
-        if rollout.step > (task.last.step or 0):
-            task.last = rollout
-        if rollout.reward >= task.best_reward:
-            task.best = rollout
+        totals = self._steps.setdefault((rollout.split, rollout.step), RewardTotals(self.on_failure))
+        totals.add(outcome := rollout_outcome(rollout))
+        if totals.worth(outcome) is None:
+            return
+        one = CountedRollout(rollout, totals)
+        task = self.tasks.setdefault((rollout.split, rollout.task_index), TaskRecord(one, one, one))
+        task.tries += 1
+        if one.step < task.first.step:
+            task.first = one
+        if one.step > task.last.step:
+            task.last = one
+        if one.rank >= task.best.rank:
+            task.best = one

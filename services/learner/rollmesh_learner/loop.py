@@ -12,7 +12,7 @@ from rollmesh_learner.weights.publisher import WeightPublisher
 
 
 async def train(run: Run, tasks: TaskQueue, publisher: WeightPublisher) -> None:
-    config, total_steps = run.config, tasks.total_steps
+    config, total_steps, on_failure = run.config, tasks.total_steps, run.config.agent.on_failure
     for step in await run.remaining_steps(total_steps):
         started = time.monotonic()
         with run.progress.phase("rollouts"):
@@ -20,12 +20,12 @@ async def train(run: Run, tasks: TaskQueue, publisher: WeightPublisher) -> None:
         tasks.advance(collected.groups)
 
         groups = [group.trajectories for group in collected.groups]
-        trajectories = with_advantages(groups, config.algorithm.advantage, config.agent.on_failure)
+        trajectories = with_advantages(groups, config.algorithm.advantage, on_failure)
         rate = learning_rate(config.train.learning_rate, config.learner.optimizer, step, total_steps)
         batch = Batch(trajectories, run.state.policy_version, rate)
         update = await _learn(run, publisher, batch) if batch.has_signal else Update(updated=False)
 
-        report = StepReport(step, collected, batch, update, time.monotonic() - started, tasks.epochs_done)
+        report = StepReport(step, collected, batch, update, time.monotonic() - started, tasks.epochs_done, on_failure)
         await run.finish_step(report, last=step == total_steps)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,16 +11,19 @@ from typing import Any, Self
 import grpc
 
 from rollmesh.client.locate import locate
-from rollmesh.client.views import Attempt, Rollout, RolloutDetail, Status, TokenRecord, optional
+from rollmesh.client.views import Attempt, Rollout, RolloutDetail, Status, TokenRecord, optional, rollout_outcome
 from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.records.calls import may_train, trainable
+from rollmesh.rewards.faults import outcome_of
+from rollmesh.rewards.worth import RewardTotals
 from rollmesh.rpc.client import bearer, blocking_channel
 from rollmesh.run.folder import RunFolder
+from rollmesh.run.lines import as_validation
 from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, learner_pb2, learner_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
 
 _TIMEOUT = 120
-_VALIDATION_FIELDS = ("step", "reward", "rollouts", "failed")
+_VALIDATION_FIELDS = ("step", "reward", "rollouts", "failed", "counted")
 _REFUSALS = ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNAUTHENTICATED", "PERMISSION_DENIED")
 
 
@@ -41,6 +45,7 @@ class Client:
             peers = self._call(self._scheduler.GetRun, pb.GetRunRequest())
             self._gateway = gateway_pb2_grpc.GatewayServiceStub(channel(peers.gateway))
             self._learner = learner_pb2_grpc.LearnerServiceStub(channel(peers.learner))
+            self._on_failure = json.loads(peers.on_failure_json or '"worst"')
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -72,6 +77,7 @@ class Client:
             },
             rollouts=dict(sorted(run.rollouts.items())) | {"retried": run.retried},
             runners=list(run.runners),
+            on_failure=self._on_failure,
         )
 
     def rollouts(
@@ -112,10 +118,14 @@ class Client:
 
     def tokens(self, split: str = "train") -> Iterator[TokenRecord]:
         """The exact tokens of every call that the policy sampled, and that reached the agent of a sealed attempt."""
+        groups: dict[str, RewardTotals] = defaultdict(lambda: RewardTotals(self._on_failure))
+        for listed in self.rollouts(split=split):
+            groups[listed.group_id].add(rollout_outcome(listed))
         for page in self._pages(pb.ListRolloutsRequest(split=split, with_call_spans=True, page_size=64)):
             sealed = [rollout for rollout in page if may_train(rollout)]
             for rollout, calls in zip(sealed, self._calls([one.attempt_id for one in sealed]), strict=True):
-                yield from TokenRecord.all_of(rollout, calls, trainable(calls, rollout.call_spans))
+                reward = groups[rollout.group_id].worth(outcome_of(rollout.result))
+                yield from TokenRecord.all_of(rollout, reward, calls, trainable(calls, rollout.call_spans))
 
     def cancel(self, rollout_id: str) -> None:
         """End a queued or running rollout. Its group goes on without it."""
@@ -195,8 +205,5 @@ def _final_progress(folder: RunFolder) -> learner_pb2.Progress:
         step=last.get("step", 0),
         policy_version=last.get("policy_version", 0),
         metrics_json=json.dumps(last),
-        validations=[
-            learner_pb2.Validation(split=split, **{name: line[name] for name in _VALIDATION_FIELDS})
-            for split, line in latest.items()
-        ],
+        validations=map(as_validation, latest.values()),
     )

@@ -1,7 +1,7 @@
 """What the client returns. `dataclasses.asdict` of each is what the command line prints with `--json`."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from google.protobuf.message import Message
@@ -9,6 +9,8 @@ from google.protobuf.message import Message
 from rollmesh.json_types import Json
 from rollmesh.records.calls import delivered
 from rollmesh.records.delta import whole_conversations, whole_prompts
+from rollmesh.rewards.faults import fault_name, outcome_from
+from rollmesh.rewards.worth import OnFailure, Outcome
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
 
@@ -21,7 +23,7 @@ def _outcome(result: pb.Result) -> Json:
     return {
         "reward": optional(result, "reward"),
         "reward_parts": dict(sorted(result.reward_parts.items())),
-        "fault": pb.Fault.Name(result.fault).removeprefix("FAULT_").lower() if result.fault else None,
+        "fault": fault_name(result),
         "cause": result.cause or None,
         "error": result.error or None,
     }
@@ -43,6 +45,8 @@ class Rollout:
     """`agent` or `infrastructure`."""
     cause: str | None
     error: str | None
+    penalized: bool = field(default=False, kw_only=True)
+    """Whether a grader with `on_error: worst` failed on it, so that it counts as a failure."""
 
     @classmethod
     def of(cls, rollout: pb.Rollout, **more: Any) -> Self:
@@ -55,8 +59,13 @@ class Rollout:
             step=optional(rollout, "step"),
             attempts=rollout.attempts,
             **_outcome(rollout.result),
+            penalized=rollout.result.penalized,
             **more,
         )
+
+
+def rollout_outcome(rollout: Rollout) -> Outcome:
+    return outcome_from(rollout.reward, rollout.fault, rollout.cause, rollout.penalized)
 
 
 @dataclass(frozen=True)
@@ -138,10 +147,13 @@ class TokenRecord:
     policy_version: int
     """The oldest version that sampled any of it."""
     reward: float | None
+    """What the rollout counts for in its group. A failure has the failure reward."""
     step: int | None
 
     @classmethod
-    def all_of(cls, rollout: pb.Rollout, calls: list[gateway_pb2.Call], chosen: list[gateway_pb2.Call]) -> list[Self]:
+    def all_of(
+        cls, rollout: pb.Rollout, reward: float | None, calls: list[gateway_pb2.Call], chosen: list[gateway_pb2.Call]
+    ) -> list[Self]:
         prompts = whole_prompts(calls)
         return [
             cls(
@@ -152,7 +164,7 @@ class TokenRecord:
                 completion_ids=list(call.completion_ids),
                 logprobs=list(call.logprobs),
                 policy_version=call.policies[0].version,
-                reward=optional(rollout.result, "reward"),
+                reward=reward,
                 step=optional(rollout, "step"),
             )
             for call in chosen
@@ -175,6 +187,8 @@ class Status:
     """The latest validation of each set."""
     rollouts: dict[str, int]
     runners: list[str]
+    on_failure: OnFailure = "worst"
+    """The run's `agent.on_failure`."""
 
 
 def log_lines(rollout: RolloutDetail) -> list[Json]:

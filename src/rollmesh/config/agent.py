@@ -27,7 +27,7 @@ class AgentConfig(Section):
     timeout: PositiveFloat = 300
     """Seconds after which the agent's whole process tree is ended. Time held for a weight update does not count."""
     on_failure: Literal["worst", "exclude"] | float = "worst"
-    """How a rollout trains when its agent fails: with its group's lowest reward, not at all, or with this reward."""
+    """What the agent's failure is worth: the lower of 0 and the lowest reward beside it, no score, or this number."""
     warm_start: bool = True
     """Import the third-party libraries of `entry` once, and fork each rollout from there."""
 

@@ -23,7 +23,9 @@ class GraderConfig(Section):
     style: Literal["auto", "rollmesh", "trl", "verl"] = "auto"
     """How `entry` is called. `auto` goes by the names of its parameters."""
     timeout: PositiveFloat = 60
-    """Seconds after which the grader is ended, and the rollout is left unscored."""
+    """Seconds after which the grader is ended, which counts as its error."""
+    on_error: Literal["exclude", "worst"] | float = "exclude"
+    """If the grader fails, the rollout is left out, or gets the worst reward, or this part scores this number."""
     concurrency: PositiveInt = 16
     """The most rollouts that one runner has this grader score at once."""
 

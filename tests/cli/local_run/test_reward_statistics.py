@@ -14,7 +14,8 @@ from rollmesh_cli.output.terminal import harmless
 @given(st.lists(st.sampled_from([0, 0.5, 1]), min_size=1, max_size=7), st.data())
 def test_pass_at_k_is_the_share_of_all_draws_that_hold_a_pass(rewards, data):
     k = data.draw(st.integers(1, len(rewards)))
-    assert pass_at(k, rewards, 1) == pytest.approx(fmean(1 in draw for draw in itertools.combinations(rewards, k)))
+    passed = [reward >= 1 for reward in rewards]
+    assert pass_at(k, passed) == pytest.approx(fmean(1 in draw for draw in itertools.combinations(rewards, k)))
 
 
 def test_interval_of_passes_and_failures_is_wilsons():
@@ -34,9 +35,10 @@ def test_interval_covers_the_true_mean_though_a_tasks_samples_are_alike():
 
 
 def test_signal_is_the_share_of_groups_whose_rewards_differ():
-    described = describe_rewards([[1, 0, 0], [1, 1, 1], [0.1 + 0.2, 0.3], [], [0, 0.5]], 1)
+    groups = [[1, 0, 0], [1, 1, 1], [0.1 + 0.2, 0.3], [], [0, 0.5]]
+    described = describe_rewards(groups, [[reward >= 1 for reward in group] for group in groups])
     assert (described["signal"], list(described["pass_at_k"])) == (0.5, ["1", "2", "3"])
-    assert describe_rewards([], 1) == {"interval": None, "pass_at_k": {}, "signal": None}
+    assert describe_rewards([], []) == {"interval": None, "pass_at_k": {}, "signal": None}
 
 
 def test_known_bad_combinations_are_named():

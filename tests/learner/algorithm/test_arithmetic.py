@@ -7,13 +7,14 @@ from pydantic import ValidationError
 
 from rollmesh.config import Config
 from rollmesh.config.learner import AlgorithmConfig
+from rollmesh.rewards.worth import NoReward
 from rollmesh_learner.algorithm.advantage import with_advantages
 from rollmesh_learner.algorithm.loss import Objective, policy_loss
 from rollmesh_learner.algorithm.lr_schedule import learning_rate
 from rollmesh_learner.algorithm.prefix_tree import Targets
 from rollmesh_learner.algorithm.types import Sample, Trajectory
 
-FAILED = "failed"
+FAILED, UNSCORED = NoReward.AGENT_FAILED, NoReward.NOT_SCORED
 
 
 def configured(on_failure="worst", **sections):
@@ -22,7 +23,7 @@ def configured(on_failure="worst", **sections):
 
 
 def advantages(*groups, **settings):
-    trajectories = [[Trajectory("r", [], None if r == FAILED else r, r == FAILED) for r in group] for group in groups]
+    trajectories = [[Trajectory("r", [], r) for r in group] for group in groups]
     config = configured(**settings)
     return [one.advantage for one in with_advantages(trajectories, config.algorithm.advantage, config.agent.on_failure)]
 
@@ -40,18 +41,22 @@ def test_each_kind_of_advantage(kind, expected):
     assert advantages([1, 3, 5], algorithm={"advantage": kind}) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("group", [[], [1], [0, 0], [0.1 + 0.2, 0.3], [None, 1], [FAILED, FAILED], [1, FAILED]])
+@pytest.mark.parametrize("group", [[], [1], [0, 0], [0.1 + 0.2, 0.3], [UNSCORED, 1], [FAILED, FAILED], [0, FAILED]])
 def test_a_group_whose_rewards_do_not_really_differ_is_skipped(group):
     assert advantages(group, [0, 1], algorithm={"advantage": "std"}) == pytest.approx([-(0.5**0.5), 0.5**0.5], abs=1e-5)
 
 
 def test_an_unscored_rollout_is_left_out_and_never_counts_as_zero():
-    assert advantages([3, None, 5]) == [-1, 1]
+    assert advantages([3, UNSCORED, 5]) == [-1, 1]
 
 
-@pytest.mark.parametrize(("rule", "expected"), [("worst", [-1, 2, -1]), ("exclude", [-1.5, 1.5]), (-1, [0, 3, -3])])
+@pytest.mark.parametrize(("rule", "expected"), [("worst", [-1, 4, -3]), ("exclude", [-2.5, 2.5]), (-3, [0, 5, -5])])
 def test_a_failed_agent_trains_as_the_config_says(rule, expected):
-    assert advantages([2, 5, FAILED], on_failure=rule) == expected
+    assert advantages([2, 7, FAILED], on_failure=rule) == expected
+
+
+def test_a_crash_beside_right_answers_has_a_negative_advantage():
+    assert advantages([1, 1, 1, FAILED]) == [0.25, 0.25, 0.25, -0.75]
 
 
 @pytest.mark.parametrize(

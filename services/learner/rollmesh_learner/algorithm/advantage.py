@@ -6,10 +6,10 @@ from dataclasses import replace
 from statistics import fmean, stdev
 from typing import Literal
 
+from rollmesh.rewards.worth import OnFailure, group_rewards
 from rollmesh_learner.algorithm.types import Trajectory
 
 AdvantageKind = Literal["mean", "std", "rloo"]
-OnFailure = Literal["worst", "exclude"] | float
 
 # Rewards this close differ by rounding alone, which AdamW would scale up into a full step.
 _ROUNDING = 1e-9
@@ -52,7 +52,5 @@ def differ(rewards: Sequence[float]) -> bool:
 
 def _scored(group: Sequence[Trajectory], on_failure: OnFailure) -> list[tuple[Trajectory, float]]:
     """The rollouts that count, with the rewards that they count for."""
-    earned = [one.reward for one in group if one.reward is not None and not one.agent_failed]
-    penalty = min(earned, default=None) if on_failure == "worst" else None if on_failure == "exclude" else on_failure
-    rewards = [penalty if one.agent_failed else one.reward for one in group]
+    rewards = group_rewards([one.reward for one in group], on_failure)
     return [(one, reward) for one, reward in zip(group, rewards, strict=True) if reward is not None]

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
+from rollmesh.rewards.worth import Outcome
+from rollmesh.records.chained import ChainedTokens
 from rollmesh.tokens import Tokens
 
 
@@ -12,7 +14,8 @@ from rollmesh.tokens import Tokens
 class Sample:
     """One delivered call: its own prompt, and the tokens as they were sampled."""
 
-    prompt_ids: Tokens
+    prompt_ids: Tokens | ChainedTokens
+    """Spelling out every prompt of a batch would take the square of its conversations. `len` costs nothing."""
     completion_ids: Tokens
     logprobs: npt.NDArray[np.float32]
     """The sampler's, one for each completion token."""
@@ -26,9 +29,8 @@ class Trajectory:
 
     rollout_id: str
     samples: list[Sample]
-    reward: float | None
-    """None if the rollout was not scored."""
-    agent_failed: bool = False
+    reward: Outcome
+    """In a batch it is always a number: what the rollout counts for in its group."""
     advantage: float = 0.0
 
     @property

@@ -2,15 +2,14 @@
 
 import json
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from statistics import fmean
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from rollmesh.run.folder import RunFolder, flush_to_disk, write_json, write_text
+from rollmesh.run.lines import counted
 from rollmesh.v1.scheduler_pb2 import GetRunResponse
 
 Line = dict[str, Any]
@@ -38,25 +37,24 @@ class RunFiles:
         self.validations.append(line)
         self._append(VALIDATION, f"val/{line['split']}", line)
 
+    def never_scored(self) -> Line | None:
+        """The last step's line, if no rollout of any step was scored."""
+        lines = self._folder.lines(METRICS)
+        return lines[-1] if lines and not any(line["scored"] for line in lines) else None
+
     def has_validation(self, split: str, step: int) -> bool:
         return any(line["split"] == split and line["step"] == step for line in self.validations)
 
-    def validation_scores(self) -> dict[int, float]:
-        """By step, the mean over the sets."""
-        rewards = defaultdict(list)
-        for line in self.validations:
-            if line["reward"] is not None:
-                rewards[line["step"]].append(line["reward"])
-        return {step: fmean(values) for step, values in rewards.items()}
-
     def summarise(self, counts: GetRunResponse, **fields: Any) -> None:
         val: dict[str, Line] = {}
+        coverage: dict[str, Line] = {}
         for line in self.validations:
             val.setdefault(line["split"], {"first": line["reward"]})["last"] = line["reward"]
+            covered = {"counted": counted(line), "rollouts": line["rollouts"]}
+            coverage.setdefault(line["split"], {"first": covered})["last"] = covered
         rollouts = {state: counts.rollouts[state] for state in ("succeeded", "failed", "cancelled")}
-        write_json(
-            self._folder / "summary.json", fields | {"val": val, "rollouts": rollouts | {"retried": counts.retried}}
-        )
+        totals = {"val": val, "val_coverage": coverage, "rollouts": rollouts | {"retried": counts.retried}}
+        write_json(self._folder / "summary.json", fields | totals)
 
     def close(self) -> None:
         self._board.close()

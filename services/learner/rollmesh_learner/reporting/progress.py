@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Iterator
 from statistics import median
 from typing import Any
 
+from rollmesh.run.lines import as_validation
 from rollmesh.runtime.waiting import Changes
 from rollmesh.v1 import learner_pb2 as pb
 
@@ -82,8 +83,7 @@ class Progress:
     def validated(self, line: dict[str, Any]) -> None:
         others = [copy.copy(known) for known in self.now.validations if known.split != line["split"]]
         del self.now.validations[:]
-        self.now.validations.extend(others)
-        self.now.validations.add(**{key: line[key] for key in ("split", "step", "reward", "rollouts", "failed")})
+        self.now.validations.extend([*others, as_validation(line)])
         self.set()
 
     def _publish(self) -> None:

@@ -14,7 +14,7 @@ from rollmesh_learner.reporting.progress import Progress
 
 _PHASES = ("starting", "rollouts", "training", "publishing", "validating", "saving", "paused", "finished")
 OF_LAST_STEP = {
-    "reward": ("reward", "The mean reward of the last step's scored rollouts."),
+    "reward": ("reward", "The mean reward of the last step, with the agent's failures counted."),
     "logprob_gap": ("logprob_gap", "The mean absolute difference of the sampler's and the learner's logprobs."),
     "staleness": ("staleness", "By how many versions the last step's oldest sample was behind."),
     "seconds": ("step_seconds", "How long the last step took."),
@@ -22,7 +22,7 @@ OF_LAST_STEP = {
     "grad_norm": ("grad_norm", "The norm of the last step's gradient, before clipping."),
     "entropy": ("entropy", "The policy's mean entropy in the last step."),
 }
-_ROLLOUTS = {"all": "rollouts", "scored": "scored", "failed": "failed", "trained": "rollouts_trained"}
+_ROLLOUTS = {"all": "rollouts", "trained": "rollouts_trained"} | {key: key for key in ("counted", "scored", "failed")}
 _TOKENS = {"sampled": "tokens_sampled", "forwarded": "tokens_forwarded", "flat": "tokens_flat"}
 
 
@@ -49,6 +49,8 @@ class FromProgress(Collector):
         yield spent
         rewards = {one.split: one.reward for one in now.validations if one.HasField("reward")}
         yield _by("split", "validation_reward", "The latest mean reward on each validation set.", rewards)
+        coverage = {one.split: one.counted / one.rollouts for one in now.validations if one.rollouts}
+        yield _by("split", "validation_coverage", "The share of its rollouts that each such mean covers.", coverage)
         if now.metrics_json:
             yield from _of_step(json.loads(now.metrics_json))
 

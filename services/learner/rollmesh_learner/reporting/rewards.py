@@ -6,14 +6,18 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from rollmesh.rewards.faults import outcome_of
+from rollmesh.rewards.worth import NoReward, OnFailure, RewardTotals
 from rollmesh.v1 import scheduler_pb2 as pb
+
+_GRADER_ERRORS = ("grader_error", "grader_timeout", "bad_reward")
 
 
 @dataclass
 class Scores:
-    """Means cover scored rollouts only, and the others are counted beside them."""
+    """Those of one step, or of one validation of a set."""
 
-    rollouts: int = 0
+    totals: RewardTotals
     failed: int = 0
     rewards: list[float] = field(default_factory=list)
     parts: dict[str, list[float]] = field(default_factory=dict)
@@ -21,15 +25,15 @@ class Scores:
     examples: dict[str, pb.Rollout] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rollouts: Iterable[pb.Rollout]) -> "Scores":
-        scores = cls()
+    def of(cls, rollouts: Iterable[pb.Rollout], on_failure: OnFailure) -> "Scores":
+        scores = cls(RewardTotals(on_failure))
         scores.add(rollouts)
         return scores
 
     def add(self, rollouts: Iterable[pb.Rollout]) -> None:
         for rollout in rollouts:
             result = rollout.result
-            self.rollouts += 1
+            self.totals.add(outcome_of(result))
             self.failed += rollout.state == pb.ROLLOUT_STATE_FAILED
             if result.HasField("reward"):
                 self.rewards.append(result.reward)
@@ -39,25 +43,25 @@ class Scores:
                 self.causes[result.cause] += 1
                 self.examples.setdefault(result.cause, rollout)
 
-    @property
-    def reward(self) -> float | None:
-        return fmean(self.rewards) if self.rewards else None
-
     def as_json(self) -> dict[str, Any]:
         return {
-            "reward": self.reward,
+            "reward": self.totals.mean,
             "reward_parts": {name: fmean(values) for name, values in sorted(self.parts.items())},
-            "rollouts": self.rollouts,
-            "scored": len(self.rewards),
+            "scored_reward": fmean(self.rewards) if self.rewards else None,
+            "reward_floor": self.totals.floor,
+            "rollouts": self.totals.rollouts,
+            "counted": self.totals.counted,
+            "scored": self.totals.scored,
             "failed": self.failed,
+            "lost": self.totals.without[NoReward.LOST],
             "no_reward_by_cause": dict(self.causes),
         }
 
     def problems(self) -> list[str]:
         """A sentence for each cause for which rollouts have no reward, with an example to look at."""
         return [
-            f"{self.causes[cause]} of {self.rollouts} rollouts have no reward ({cause}), such as {example.id} on "
-            f"{example.split} task {example.task_index}: {example.result.error}"
+            f"{self.causes[cause]} of {self.totals.rollouts} rollouts have no reward ({cause}), such as {example.id} "
+            f"on {example.split} task {example.task_index}: {example.result.error}{_advice(example.result)}"
             for cause, example in self.examples.items()
         ]
 
@@ -70,3 +74,12 @@ class Scores:
                 "check the grader, or use tasks that the model sometimes solves and sometimes does not"
             )
         return "within each group, the rewards were the same. Try a larger train.group_size or a graded reward"
+
+
+def _advice(result: pb.Result) -> str:
+    if result.cause not in _GRADER_ERRORS or result.penalized:
+        return ""
+    return (
+        "\nThey are left out of training and of the mean. If the agent's output is what breaks the grader, set "
+        "`on_error: worst` on that grader, or such outputs escape their penalty."
+    )

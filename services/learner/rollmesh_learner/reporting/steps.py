@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from rollmesh.rewards.worth import OnFailure
 from rollmesh_learner.algorithm.types import Batch, Update
 from rollmesh_learner.reporting.files import Line
 from rollmesh_learner.reporting.rewards import Scores
@@ -17,10 +18,11 @@ class StepReport:
     update: Update
     seconds: float
     epoch: float
+    on_failure: OnFailure
 
     @cached_property
     def scores(self) -> Scores:
-        return Scores.of(rollout for group in self.collected.groups for rollout in group.rollouts)
+        return Scores.of((rollout for group in self.collected.groups for rollout in group.rollouts), self.on_failure)
 
     def line(self) -> Line:
         """The step's line in metrics.jsonl, which TensorBoard and W&B get too."""

@@ -23,10 +23,10 @@ async def validate(
         rollouts.group(key, split, index, tasks[index], settings.samples, f"{config.train.seed}/{split}/{index}")
         for index in range(count)
     )
-    scores = Scores()
+    scores = Scores.of([], config.agent.on_failure)
     waiting: set[str] = set()
     while True:
-        progress.count(scores.rollouts, count * settings.samples)
+        progress.count(scores.totals.rollouts, count * settings.samples)
         new = list(itertools.islice(groups, _GROUPS_IN_FLIGHT - len(waiting)))
         await rollouts.submit(new)
         waiting |= {group.id for group in new}

@@ -14,11 +14,13 @@ from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.reporting.exporters import Exporters
 from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
+from rollmesh_learner.reporting.rewards import Scores
 from rollmesh_learner.reporting.steps import StepReport
 from rollmesh_learner.rollouts.client import RolloutClient
 from rollmesh_learner.rollouts.validation import validate
 from rollmesh_learner.run.checkpoints import Checkpoints
 from rollmesh_learner.run.controls import Controls
+from rollmesh_learner.run.ranking import Ranking
 from rollmesh_learner.run.state import RunState
 
 T = TypeVar("T")
@@ -42,6 +44,9 @@ class Run:
     progress: Progress
     controls: Controls
     exporters: Exporters
+
+    def __post_init__(self) -> None:
+        self._ranking = Ranking(self.config.agent.on_failure, self.rollouts)
 
     async def unless_stopped(self, work: Awaitable[T]) -> T:
         async def stopped() -> T:
@@ -118,7 +123,7 @@ class Run:
         with self.progress.phase("saving"):
             self.state.seconds = dict(self.progress.seconds)
             if (problem := await self._try_to_save()) and len(self.checkpoints.steps()) > 1:
-                self.checkpoints.keep_only(self._worth_keeping(1))
+                self.checkpoints.keep_only(await self._worth_keeping(1))
                 problem = await self._try_to_save()
         if problem and must_succeed:
             raise RollmeshError(f"{problem}. Make room, then go on with --resume.")
@@ -135,16 +140,21 @@ class Run:
                 await self.finish(complete=False)
 
     async def finish(self, complete: bool) -> None:
+        """Raises if a run that took all its steps never had a reward to learn from."""
         await self._let_go()
-        saved = self.checkpoints.steps()
+        saved, best = self.checkpoints.steps(), await self._best()
+        unscored = self.files.never_scored() if complete else None
         self.files.summarise(
             await self.rollouts.counts(),
             steps=self.state.step,
-            complete=complete,
+            complete=complete and not unscored,
             checkpoint=str(self.checkpoints.path(saved[-1])) if saved else None,
-            best_checkpoint=str(self.checkpoints.path(best)) if (best := self._best()) is not None else None,
+            best_checkpoint=str(self.checkpoints.path(best)) if best is not None else None,
             seconds=self.progress.seconds,
         )
+        if unscored:
+            last = Scores.of(await self.rollouts.consumed("train", unscored["step"]), self.config.agent.on_failure)
+            raise RollmeshError(" ".join(["no rollout of any step was scored. In the last step,", *last.problems()]))
 
     async def _try_to_save(self) -> str | None:
         try:
@@ -167,15 +177,13 @@ class Run:
     async def _let_go(self) -> None:
         """Delete old checkpoints, and old steps' calls, but nothing that a resume from a recent checkpoint reads."""
         settings = self.config.run
-        await asyncio.to_thread(self.checkpoints.keep_only, self._worth_keeping(settings.keep_checkpoints))
+        await asyncio.to_thread(self.checkpoints.keep_only, await self._worth_keeping(settings.keep_checkpoints))
         if settings.keep_steps and (recent := self.checkpoints.steps()[-settings.keep_checkpoints :]):
             await self.rollouts.prune(min(self.state.step - settings.keep_steps, recent[0]))
 
-    def _worth_keeping(self, latest: int) -> list[int]:
-        best = self._best()
+    async def _worth_keeping(self, latest: int) -> list[int]:
+        best = await self._best()
         return self.checkpoints.steps()[-latest:] + ([] if best is None else [best])
 
-    def _best(self) -> int | None:
-        scores = self.files.validation_scores()
-        validated = [step for step in self.checkpoints.steps() if step in scores]
-        return max(validated, key=lambda step: (scores[step], step), default=None)
+    async def _best(self) -> int | None:
+        return await self._ranking.best(self.checkpoints.steps(), self.files.validations)

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from rollmesh import limits
@@ -20,8 +20,9 @@ class Grade:
     parts: dict[str, float] = field(default_factory=dict)
     """Each grader's score before its weight, by label, and what else it reported, as `label/key`."""
     cause: str = ""
-    """Why there is no reward: `grader_error`, `grader_timeout`, `bad_reward` or `not_scored`."""
+    """`grader_error`, `grader_timeout`, `bad_reward` or `not_scored`. Only `on_error` gives a reward beside one."""
     error: str = ""
+    penalized: bool = False
 
 
 class Graders:
@@ -46,25 +47,41 @@ class Graders:
     def needs_rollout(self) -> bool:
         return any(traits.needs_rollout for traits in self._traits)
 
+    @property
+    def styles(self) -> set[str]:
+        return {traits.style for traits in self._traits}
+
     async def grade(self, task: dict[str, Any], output: Any, rollout: Transcript | None = None) -> Grade:
         """Never raises for a grader's fault. If one part fails there is no reward, since a part of a sum is not it."""
         parts: dict[str, float] = {}
         terms: list[float] = []
+        missing: list[Grade] = []
+        made_up = Grade(None)
         for index, (grader, label, traits) in enumerate(zip(self._graders, self._labels, self._traits, strict=True)):
             verdict = await self._ask(index, task, output, rollout if traits.needs_rollout else None)
             parts |= {f"{label}/{key}": value for key, value in verdict.extras.items()}
-            if verdict.score is not None:
-                parts[label] = verdict.score
-                terms += [grader.weight * verdict.score] if grader.weight else []
-            elif verdict.cause:
-                return Grade(None, parts, verdict.cause, f"grader {label} {verdict.error}")
-            elif grader.weight and not traits.may_abstain:
-                return Grade(None, parts, "not_scored", f"grader {label} returned None")
+            score = verdict.score
+            if verdict.cause:
+                failed = Grade(None, parts, verdict.cause, f"grader {label} {verdict.error}")
+                if grader.on_error == "worst":
+                    return replace(failed, penalized=True)
+                if isinstance(grader.on_error, str):
+                    missing.append(failed)
+                else:
+                    score, made_up = grader.on_error, failed
+            elif score is None and grader.weight and not traits.may_abstain:
+                missing.append(Grade(None, parts, "not_scored", f"grader {label} returned None"))
+            if score is not None:
+                parts[label] = score
+                terms += [grader.weight * score] if grader.weight else []
+            # An output must not escape one grader's penalty by breaking an earlier grader too.
+            if missing and all(later.on_error != "worst" for later in self._graders[index + 1 :]):
+                return missing[0]
         if not terms:
             return Grade(None, parts, "not_scored", "no grader with a weight gave a score")
         if not abs(reward := sum(terms)) <= limits.REWARD:
             return Grade(None, parts, "bad_reward", "the weighted sum of the graders' scores is not within ±1e12")
-        return Grade(reward, parts)
+        return Grade(reward, parts, made_up.cause, made_up.error)
 
     async def _ask(self, index: int, task: dict[str, Any], output: Any, rollout: Transcript | None) -> Verdict:
         try:

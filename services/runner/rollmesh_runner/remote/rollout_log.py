@@ -9,6 +9,8 @@ from urllib.parse import quote
 from rollmesh.client.views import Attempt, RolloutDetail, log_lines
 from rollmesh.json_types import Json
 from rollmesh.records.calls import read_calls
+from rollmesh.rewards.faults import outcome_of
+from rollmesh.rewards.worth import OnFailure, RewardTotals
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1 import scheduler_pb2 as pb
@@ -19,14 +21,15 @@ from rollmesh_runner.remote.connection import Say
 class RolloutLog:
     """An episode is an attempt that this runner saw to its end, well or badly."""
 
-    def __init__(self, say: Say, folder: Path | None) -> None:
+    def __init__(self, say: Say, folder: Path | None, on_failure: OnFailure) -> None:
         self._say = say
         self.folder = folder
         self._began = time.monotonic()
         self._running: dict[str, float] = {}
         self._busy_since = 0.0
-        self._busy = self._seconds = self._model_seconds = self._rewards = 0.0
-        self.count = self._failed = self._scored = 0
+        self._busy = self._seconds = self._model_seconds = 0.0
+        self.count = self._failed = 0
+        self._rewards = RewardTotals(on_failure)
 
     async def timed(self, run: Callable[[pb.Lease], Awaitable[None]], lease: pb.Lease) -> None:
         if not self._running:
@@ -53,8 +56,7 @@ class RolloutLog:
             self._write(self.folder / f"{quote(lease.attempt_id, safe='')}.jsonl", _log(lease, report, sealed, calls))
         self.count += 1
         self._failed += bool(result.fault)
-        self._scored += result.HasField("reward")
-        self._rewards += result.reward
+        self._rewards.add(outcome_of(result))
         self._seconds += seconds
         self._model_seconds += model_seconds
         outcome = f"reward {result.reward:.3f}" if result.HasField("reward") else f"{result.cause}: {result.error}"
@@ -67,8 +69,9 @@ class RolloutLog:
         return {
             "episodes": self.count,
             "failed": self._failed,
-            "scored": self._scored,
-            "reward": self._rewards / self._scored if self._scored else None,
+            "scored": self._rewards.scored,
+            "counted": self._rewards.counted,
+            "reward": self._rewards.mean,
             "success_rate": 1 - self._failed / self.count if self.count else None,
             "seconds": {name: round(value, 3) for name, value in seconds.items()},
         }

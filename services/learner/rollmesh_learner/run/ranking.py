@@ -1,0 +1,46 @@
+"""Which checkpoint validated best."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from fractions import Fraction
+from statistics import fmean
+
+from rollmesh.rewards.worth import NoReward, OnFailure, RewardTotals, ranking_scores
+from rollmesh_learner.reporting.files import Line
+from rollmesh_learner.reporting.rewards import Scores
+from rollmesh_learner.rollouts.client import RolloutClient
+
+
+class Ranking:
+    def __init__(self, on_failure: OnFailure, rollouts: RolloutClient) -> None:
+        self._on_failure = on_failure
+        self._rollouts = rollouts
+        self._from_ledger: dict[tuple[str, int], Line] = {}
+
+    async def best(self, steps: Collection[int], validations: Iterable[Line]) -> int | None:
+        """The one of these steps with the highest mean over the sets. Of equals, the latest."""
+        by_set: dict[str, dict[int, RewardTotals]] = defaultdict(dict)
+        for line in validations:
+            by_set[line["split"]][line["step"]] = self._totals(await self._completed(line))
+        scores = defaultdict(list)
+        for by_step in by_set.values():
+            for step, score in zip(by_step, ranking_scores(list(by_step.values())), strict=True):
+                scores[step].append(score)
+        earned = {step for by_step in by_set.values() for step, totals in by_step.items() if totals.scored}
+        return max(earned.intersection(steps), key=lambda step: (fmean(scores[step]), step), default=None)
+
+    async def _completed(self, line: Line) -> Line:
+        """A line with no `counted` is of an earlier release, whose `reward` is the mean of the scored rollouts alone."""
+        if "counted" in line:
+            return line
+        key = line["split"], line["step"]
+        if key not in self._from_ledger:
+            rollouts = await self._rollouts.consumed(*key)
+            self._from_ledger[key] = Scores.of(rollouts, self._on_failure).as_json()
+        return self._from_ledger[key] | line | {"scored_reward": line["reward"]}
+
+    def _totals(self, line: Line) -> RewardTotals:
+        unscored = line["rollouts"] - line["scored"] - line["lost"]
+        without = Counter({NoReward.LOST: line["lost"], NoReward.NOT_SCORED: unscored})
+        earned = Fraction(line["scored_reward"] or 0) * line["scored"]
+        return RewardTotals(self._on_failure, line["scored"], earned, line["reward_floor"], without)

@@ -1,0 +1,1 @@
+"""Who is at fault when a rollout fails, and what that rollout is then worth."""
