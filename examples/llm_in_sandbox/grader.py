@@ -1,9 +1,8 @@
 """Runs in the runner, outside the agent's pod."""
 
 
-def correct(solution_str, ground_truth):
-    """Written as verl's reward functions are."""
-    return float(solution_str.strip().rstrip(".").casefold() == ground_truth.casefold())
+def correct(task, output):
+    return float(output.strip().rstrip(".").casefold() == task["reward_model"]["ground_truth"].casefold())
 
 
 def submitted(task, output, rollout):

@@ -19,6 +19,7 @@ _ACCESS: dict[str, Collection[Role] | None] = {
     "ServeHttp": None,
     "Generate": _ADMIN,
     "ListCalls": _READERS,
+    "DecodeCompletion": _READERS,
     "CloseAttempt": _ADMIN,
     "GetHeldTime": _READERS,
     "GetEngineUsage": _ADMIN,
@@ -56,6 +57,7 @@ class ArchiveServicer(RecordsServicer):
         raise RefusalError(grpc.StatusCode.FAILED_PRECONDITION, "the run has ended, and only its records can be read")
 
     ServeHttp = Generate = CloseAttempt = GetHeldTime = GetEngineUsage = UpdateWeights = Sleep = DeleteCalls = _refuse
+    DecodeCompletion = _refuse
 
 
 def check_own(context: Context, attempt_ids: Collection[str]) -> None:

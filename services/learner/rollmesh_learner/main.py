@@ -98,7 +98,7 @@ async def _learn(
         saved = await checkpoints.latest(progress.notify)
         state = saved or RunState()
         progress.seconds |= state.seconds
-        progress.set(step=state.step, policy_version=state.policy_version)
+        progress.set(step=state.step, policy_version=state.policy_version, train_tasks=len(tasks or ()))
         with progress.phase("starting"):
             async with having_the_gpus(config, rollouts.gateway) if training else contextlib.nullcontext():
                 backend = await ThreadedBackend.start(make)

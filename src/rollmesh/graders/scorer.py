@@ -18,6 +18,8 @@ class Scorer:
     is_async: bool = False
     may_abstain: bool = False
     """Whether None means that this part does not apply, as in TRL, rather than that the rollout is not scored."""
+    style: str = "rollmesh"
+    """How it is called. The styles `trl` and `verl` want a `TrainerTranscript`."""
 
 
 class BadRewardError(ValueError):

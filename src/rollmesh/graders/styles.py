@@ -1,27 +1,34 @@
 """Calling a user's function in the way that it was written for: Rollmesh's, TRL's or verl's."""
 
 import inspect
+import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from inspect import Parameter, Signature
+from statistics import fmean
 from typing import Any
 
 from rollmesh.errors import UsageError
-from rollmesh.graders.answers import text_of
+from rollmesh.graders.completion import TrainerState, TrainerTranscript, completion_of
 from rollmesh.graders.scorer import BadRewardError, Scorer
 from rollmesh.graders.transcript import Transcript
 
 Function = Callable[..., Any]
 Arguments = dict[str, Any]
 
+# verl's scorers for one dataset take the output, by various names, and then one of these.
+_VERL_SECONDS = (["ground_truth"], ["test_cases"])
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
 def adapt(target: Any, args: Arguments, style: str = "auto") -> Scorer:
-    """A function, or a class that is made once with `args` and then called, as a scorer."""
+    """A function as a scorer. A class, or a function that makes one, is first called once with `args`."""
     if inspect.isclass(target):
         _check_fits(inspect.signature(target), "its `args`", (), args)
         target, args = target(**args), {}
         target = getattr(target, "score", target)
+    elif callable(target) and _is_factory(inspect.signature(target), args):
+        target, args = target(**args), {}
     if not callable(target):
         raise UsageError(f"it is {type(target).__name__!r}, not a function such as score(task, output)")
     signature = inspect.signature(target)
@@ -29,10 +36,19 @@ def adapt(target: Any, args: Arguments, style: str = "auto") -> Scorer:
     return {"rollmesh": _own, "trl": _trl, "verl": _verl}[style](target, signature, args)
 
 
+def _is_factory(signature: Signature, args: Arguments) -> bool:
+    """Whether it makes the reward function, as TRL's `get_soft_overlong_punishment` does."""
+    if not _binds(signature, (), args) or _style_of(list(signature.parameters)) != "rollmesh":
+        return False
+    if "Callable" in str(signature.return_annotation):
+        return True
+    return bool(args) and set(args) <= set(signature.parameters) and not _binds(signature, (None, None), args)
+
+
 def _style_of(names: list[str]) -> str:
     if "completions" in names or "completion_ids" in names:
         return "trl"
-    return "verl" if "solution_str" in names or names[1:2] == ["ground_truth"] else "rollmesh"
+    return "verl" if {"solution_str", "solution_strs"} & set(names) or names[1:2] in _VERL_SECONDS else "rollmesh"
 
 
 def _own(function: Function, signature: Signature, args: Arguments) -> Scorer:
@@ -67,36 +83,60 @@ def _trl(function: Function, signature: Signature, args: Arguments) -> Scorer:
     _check_fits(signature, "its `args`", (), args, partly=True)
 
     def call(task: dict[str, Any], output: Any, rollout: Transcript | None) -> Any:
-        prompt = task.get("prompt", rollout.messages[:-1] if rollout else [])
-        text = text_of(output)
-        metrics: Arguments = {}
-        offered = {column: [value] for column, value in task.items() if column != "prompt"} | {
-            "prompts": [prompt],
-            "completions": [text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]],
-            "completion_ids": [rollout.completion_ids if rollout else None],
-            "trainer_state": None,
-            "log_metric": metrics.__setitem__,
+        logged: defaultdict[str, list[Any]] = defaultdict(list)
+        offered = _trl_batch(task, output, rollout) | {
+            "trainer_state": rollout.state if isinstance(rollout, TrainerTranscript) else TrainerState(),
+            "log_metric": lambda name, value: logged[name].append(value),
             "log_extra": lambda column, values: None,
         }
-        result = function(**_accepted(signature, offered) | args)
-        return _then(result, lambda scores: metrics | {"score": _only(scores)})
 
-    return Scorer(call, needs_rollout=True, is_async=_is_async(function), may_abstain=True)
+        def finish(scores: Any) -> Arguments:
+            score = _only(scores)
+            # TRL itself turns None into NaN, so a function may return either.
+            return {name: _mean(values) for name, values in logged.items()} | {
+                "score": None if _is_nan(score) else score
+            }
+
+        return _then(function(**_accepted(signature, offered) | args), finish)
+
+    return Scorer(call, needs_rollout=True, is_async=_is_async(function), may_abstain=True, style="trl")
+
+
+def _trl_batch(task: dict[str, Any], output: Any, rollout: Transcript | None) -> Arguments:
+    completion = completion_of(output, rollout)
+    prompt = task.get("prompt", completion.prompt + completion.turns[: completion.last_round])
+    # TRL's ids hold the tokens of the tools' results too.
+    used_tools = len(completion.turns) > 1 and not completion.last_round
+    return {column: [value] for column, value in task.items() if column != "prompt"} | {
+        "prompts": [prompt],
+        "completions": [completion.reply_text if isinstance(prompt, str) else completion.trl_messages()],
+        "completion_ids": [completion.ids if used_tools else rollout.completion_ids if rollout else None],
+    }
 
 
 def _verl(function: Function, signature: Signature, args: Arguments) -> Scorer:
     given = list(signature.parameters)
-    # verl's own scorers for one dataset take (the output, ground_truth), and call the first by various names.
-    solution = given[0] if given[1:2] == ["ground_truth"] and "solution_str" not in given else "solution_str"
-    names = "data_source", solution, "ground_truth", "extra_info"
+    batched = "solution_strs" in given
+    names = [f"{name}s" if batched else name for name in ("data_source", "solution_str", "ground_truth", "extra_info")]
+    if given[1:2] in _VERL_SECONDS and "solution_str" not in given:
+        names[1:3] = given[:2]
     expected = "data_source, solution_str, ground_truth and extra_info, and its `args`"
     _check_fits(signature, expected, (), _accepted(signature, dict.fromkeys(names)) | args)
 
-    def call(task: dict[str, Any], output: Any, rollout: Transcript | None) -> Any:
-        values = task.get("data_source"), text_of(output), _ground_truth(task), task.get("extra_info") or {}
-        return function(**_accepted(signature, dict(zip(names, values, strict=True))) | args)
+    def finish(result: Any) -> Any:
+        result = _only(result) if batched else result
+        # As verl's `default_compute_score` does, for those of its scorers that also return their details.
+        return result[0] if isinstance(result, tuple) and result else result
 
-    return Scorer(call, is_async=_is_async(function))
+    def call(task: dict[str, Any], output: Any, rollout: Transcript | None) -> Any:
+        completion, extra = completion_of(output, rollout), task.get("extra_info") or {}
+        if isinstance(extra, dict):
+            extra = extra | {"num_turns": completion.num_turns, "rollout_reward_scores": {}}
+        values = task.get("data_source"), completion.text, _ground_truth(task), extra
+        offered = {name: [value] if batched else value for name, value in zip(names, values, strict=True)}
+        return _then(function(**_accepted(signature, offered) | args), finish)
+
+    return Scorer(call, needs_rollout=True, is_async=_is_async(function), style="verl")
 
 
 def _ground_truth(task: dict[str, Any]) -> Any:
@@ -123,6 +163,20 @@ def _only(scores: Any) -> Any:
     return score
 
 
+def _is_nan(score: Any) -> bool:
+    try:
+        return math.isnan(score)
+    except (TypeError, ValueError, OverflowError):
+        return False
+
+
+def _mean(values: list[Any]) -> Any:
+    try:
+        return fmean(values)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
 def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
     async def later(awaitable: Awaitable[Any]) -> Any:
         return finish(await awaitable)
@@ -132,6 +186,14 @@ def _then(result: Any, finish: Callable[[Any], Any]) -> Any:
 
 def _is_async(function: Function) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def _binds(signature: Signature, args: tuple[Any, ...], keywords: Arguments) -> bool:
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError:
+        return False
+    return True
 
 
 def _check_fits(

@@ -1,9 +1,11 @@
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import partial
 
 import numpy as np
 import pytest
+from trl import rewards
 
 from rollmesh.errors import UsageError
 from rollmesh.graders import Transcript
@@ -96,7 +98,7 @@ async def test_a_trl_function_may_be_async_and_must_return_one_reward():
 
 def test_a_verl_function_gets_its_arguments_and_its_extra_numbers_are_kept():
     def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
-        assert (data_source, extra_info) == ("sums", {"index": 3})
+        assert (data_source, extra_info) == ("sums", {"index": 3, "num_turns": 2, "rollout_reward_scores": {}})
         return {"score": (solution_str == ground_truth) + bonus, "acc": True, "pred": solution_str}
 
     task = {"data_source": "sums", "reward_model": {"ground_truth": "4"}, "extra_info": {"index": 3}}
@@ -104,6 +106,48 @@ def test_a_verl_function_gets_its_arguments_and_its_extra_numbers_are_kept():
     assert adapt(lambda solution_str, ground_truth, method="strict": ground_truth, {}).call(task, "", None) == "4"
     assert adapt(lambda predict_str, ground_truth: predict_str + ground_truth, {}).call(task, "5", None) == "54"
     assert adapt(lambda **given: given["ground_truth"], {}, "verl").call(task, "", None) == "4"
+
+
+def test_verl_s_other_kinds_of_scorer_are_called_as_verl_calls_them():
+    def batched(data_sources, solution_strs, ground_truths, extra_infos):
+        return [float(solution_strs == ground_truths == ["4"])]
+
+    with_details = lambda completion, test_cases: (completion == test_cases, "details")  # noqa: E731
+    for function in (batched, with_details):
+        assert read_score(adapt(function, {}).call({"answer": "4"}, "4", ROLLOUT)) == (1, {})
+
+
+def test_a_policy_that_gives_no_tokens_still_has_its_reasoning_shown():
+    reply = {"role": "assistant", "reasoning_content": "2 and 2", "content": "4"}
+    rollout, text = Transcript("r", [*CHAT, reply], [], 1, 10, 2), "<think>\n2 and 2\n</think>\n\n4"
+    assert adapt(rewards.think_format_reward, {}).call({}, "4", rollout) == {"score": 1}
+    verl = adapt(lambda solution_str: solution_str, {})
+    assert [verl.call({"answer": 4}, output, rollout) for output in ("4", "four")] == [text, "four"]
+
+
+@pytest.mark.parametrize(
+    ("factory", "args"),
+    [
+        (rewards.get_soft_overlong_punishment, {"max_completion_len": 6, "soft_punish_cache": 4}),
+        (rewards.get_repetition_penalty_reward, {}),
+        (lambda scale, base=0: lambda completion_ids, **kwargs: [scale], {"scale": -0.5}),
+    ],
+)
+def test_a_function_that_makes_a_trl_function_is_called_with_the_args(factory, args):
+    ids = [7, 7, 7, 7, 8]
+    [at_home] = factory(**args)(completion_ids=[ids])
+    assert (
+        adapt(factory, args).call({}, "4", replace(ROLLOUT, completion_ids=ids)) == {"score": at_home} != {"score": 0}
+    )
+
+
+def test_a_trl_function_may_abstain_with_nan_and_its_metrics_are_averaged():
+    def reward(completions, log_metric, trainer_state):
+        log_metric("passed", 1)
+        log_metric(name="passed", value=trainer_state.global_step / trainer_state.max_steps)
+        return [float("nan")]
+
+    assert read_score(adapt(reward, {}).call({}, "4", ROLLOUT)) == (None, {"passed": 0.5})
 
 
 @pytest.mark.parametrize(

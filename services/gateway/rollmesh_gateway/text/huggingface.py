@@ -10,6 +10,7 @@ import transformers
 
 from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
+from rollmesh.json_types import Json
 from rollmesh_gateway.text.tokenizer import BREAK
 
 
@@ -52,6 +53,19 @@ class HuggingFaceTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(ids, skip_special_tokens=False)
         return text
+
+    def plain_text(self, ids: Sequence[int]) -> str:
+        text: str = self.original.decode(ids, skip_special_tokens=True)
+        return text
+
+    def parse_reply(self, ids: Sequence[int], prompt: Sequence[int]) -> Json | None:
+        has_template = getattr(self.original, "response_template", None) is not None
+        if has_template or getattr(self.original, "response_schema", None) is not None:
+            with suppress(ValueError, TypeError):
+                if reply := self.original.parse_response(ids, **({"prefix": prompt} if has_template else {})):
+                    content = (reply.get("content") or "").removesuffix(self.original.eos_token or "")
+                    return {**reply, "content": content}
+        return None
 
 
 def _dropping_breaks(description: dict[str, Any]) -> Any:

@@ -5,6 +5,8 @@ import secrets
 from collections.abc import Sequence
 from typing import Protocol
 
+from rollmesh.json_types import Json
+
 # Put inside the spelling of a control token, it keeps the tokenizer from seeing one; the tokenizer then drops it.
 # It is random so that no agent can write it, and plain ASCII so that no template's filter escapes it.
 BREAK = f"q{secrets.token_hex(12)}q"
@@ -28,6 +30,12 @@ class Tokenizer(Protocol):
         """A `document` gets what the model expects around a whole text, such as a start token."""
 
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def plain_text(self, ids: Sequence[int]) -> str:
+        """The text without the special tokens."""
+
+    def parse_reply(self, ids: Sequence[int], prompt: Sequence[int]) -> Json | None:
+        """The message that the tokenizer's own response template reads from a reply, if it has one and that can."""
 
 
 _CHATML = """\
@@ -67,3 +75,9 @@ class ByteTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return b"".join([self._spellings[token] for token in ids]).decode(errors="replace")
+
+    def plain_text(self, ids: Sequence[int]) -> str:
+        return self.decode([token for token in ids if token not in (self.START, self.END)])
+
+    def parse_reply(self, ids: Sequence[int], prompt: Sequence[int]) -> Json | None:
+        return None

@@ -17,6 +17,7 @@ class Traits:
     needs_rollout: bool
     is_async: bool
     may_abstain: bool
+    style: str
 
 
 @dataclass(frozen=True)

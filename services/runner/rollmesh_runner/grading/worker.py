@@ -88,7 +88,8 @@ def main() -> None:
     except UsageError as error:
         channel.sendall(pack(_printable(str(error))))
         return
-    channel.sendall(pack([Traits(scorer.needs_rollout, scorer.is_async, scorer.may_abstain) for scorer in scorers]))
+    traits = [Traits(scorer.needs_rollout, scorer.is_async, scorer.may_abstain, scorer.style) for scorer in scorers]
+    channel.sendall(pack(traits))
     _Service(channel, scorers, project).serve()
 
 
