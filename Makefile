@@ -64,6 +64,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.sampling
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.long_conversation
+	$(BIN)/python -m benchmarks.learner_memory
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.asynchronous
 	$(BIN)/python -m benchmarks.load

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import orjson
 
+from rollmesh.records.chained import ChainedTokens
 from rollmesh.tokens import Tokens, shared_length
 from rollmesh.v1.gateway_pb2 import Call
 
@@ -75,6 +76,20 @@ class Conversation:
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]]
     reply: dict[str, Any]
+
+
+def chained_tokens(calls: Sequence[Call]) -> list[tuple[ChainedTokens, Tokens]]:
+    """The prompt, still as a difference, and the completion of each of an attempt's records. Give all, in order."""
+    found: list[tuple[ChainedTokens, Tokens]] = []
+    answered: list[ChainedTokens] = []
+    for call in calls:
+        base = answered[call.base_call_index] if call.HasField("base_call_index") else None
+        shared = 0 if base is None else min(call.shared_tokens, len(base))
+        prompt = ChainedTokens(base, shared, np.array(call.prompt_ids, np.int32))
+        completion = np.array(call.completion_ids, np.int32)
+        found.append((prompt, completion))
+        answered.append(ChainedTokens(prompt, len(prompt), completion))
+    return found
 
 
 def whole_prompts(calls: Sequence[Call]) -> list[Tokens]:

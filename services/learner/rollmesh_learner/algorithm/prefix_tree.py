@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.tokens import Tokens, shared_length
+from rollmesh_learner.algorithm.call_trie import CallTrie, PlacedCall, Segment, leading_to
 from rollmesh_learner.algorithm.types import Trajectory
 
 Indices = npt.NDArray[np.int64]
@@ -59,77 +60,94 @@ class PrefixTree:
 
 
 @dataclass(frozen=True)
-class _Call:
-    inputs: Tokens
-    """The prompt and the completion, less its last token, which predicts nothing."""
-    targets: Targets
-    """Their nodes count along `inputs`."""
+class MicroBatches:
+    """Prefix trees, each of which is grown only when its turn comes.
+
+    Trees repeat the prefixes that they share, so all of them at once could take the square of a conversation.
+    """
+
+    segments: Mapping[int, Segment]
+    calls: list[list[PlacedCall]]
+    """Those of each tree."""
+    sizes: list[int]
+    """The length of each tree."""
+
+    def __len__(self) -> int:
+        return len(self.calls)
+
+    def __getitem__(self, index: int) -> PrefixTree:
+        return _grow(self.segments, self.calls[index])
+
+    def __iter__(self) -> Iterator[PrefixTree]:
+        return (self[index] for index in range(len(self)))
+
+    def select(self, indices: Sequence[int]) -> MicroBatches:
+        """Some of the trees, with none of the tokens that only the others read."""
+        calls, sizes = [self.calls[index] for index in indices], [self.sizes[index] for index in indices]
+        return MicroBatches(leading_to(self.segments, itertools.chain(*calls)), calls, sizes)
 
 
-def micro_batches(trajectories: Sequence[Trajectory], token_budget: int) -> list[PrefixTree]:
+def micro_batches(trajectories: Sequence[Trajectory], token_budget: int) -> MicroBatches:
     """Trees that hold each sampled token once between them, cut so that calls with a shared prefix stay together."""
-    batches: list[list[_Call]] = []
-    size = longest = 0
-    for branch in _branches(_calls(trajectories)):
-        path = branch[-1].inputs
-        added = len(path) - shared_length(path, batches[-1][-1].inputs) if batches else 0
-        if batches and size + added <= max(token_budget, _ROOM_FOR_FORKS * max(longest, len(path))):
-            batches[-1] += branch
-            size, longest = size + added, max(longest, len(path))
+    return cut(CallTrie.of(trajectories), token_budget)
+
+
+def cut(trie: CallTrie, token_budget: int) -> MicroBatches:
+    """The same as `micro_batches`, for trying several budgets on one batch."""
+    calls: list[list[PlacedCall]] = []
+    sizes: list[int] = []
+    longest = 0
+    for branch in trie.branches:
+        added, longest = branch.length - branch.shared, max(longest, branch.length)
+        if sizes and sizes[-1] + added <= max(token_budget, _ROOM_FOR_FORKS * longest):
+            calls[-1] += branch.calls
+            sizes[-1] += added
         else:
-            batches.append(branch)
-            size = longest = len(path)
-    return [_grow(calls) for calls in batches]
+            calls.append(list(branch.calls))
+            sizes.append(longest := branch.length)
+    return MicroBatches(trie.segments, calls, sizes)
 
 
-def rows(trajectories: Sequence[Trajectory]) -> list[PrefixTree]:
+def rows(trajectories: Sequence[Trajectory]) -> MicroBatches:
     """A tree with no fork for each root-to-leaf path, which any causal model can run. Each token is in one of them."""
-    return [_grow(branch) for branch in _branches(_calls(trajectories))]
+    trie = CallTrie.of(trajectories)
+    return MicroBatches(trie.segments, [one.calls for one in trie.branches], [one.length for one in trie.branches])
 
 
-def _calls(trajectories: Sequence[Trajectory]) -> list[_Call]:
-    calls = []
-    for trajectory in trajectories:
-        rollout_tokens = trajectory.sampled_tokens
-        for sample in trajectory.samples:
-            if count := len(sample.completion_ids):
-                targets = Targets(
-                    nodes=np.arange(count) + len(sample.prompt_ids) - 1,
-                    ids=sample.completion_ids.astype(np.int64),
-                    sampler_logprobs=sample.logprobs,
-                    advantages=np.full(count, trajectory.advantage, np.float32),
-                    rollout_tokens=np.full(count, rollout_tokens),
-                    policy_versions=np.full(count, sample.policy_version),
-                )
-                inputs = np.concatenate([sample.prompt_ids, sample.completion_ids[:-1]], dtype=np.int32)
-                calls.append(_Call(inputs, targets))
-    return calls
+def _grow(segments: Mapping[int, Segment], calls: Sequence[PlacedCall]) -> PrefixTree:
+    laid_out = _trunk_first(segments, calls)
+    nodes, size = {}, 0
+    for number, segment in laid_out.items():
+        nodes[number] = range(size, size := size + len(segment.ids))
+    ids = np.concatenate([segment.ids for segment in laid_out.values()], dtype=np.int64)
+    positions = np.concatenate([np.arange(len(segment.ids)) + segment.start for segment in laid_out.values()])
+    targets = Targets.join([_targets(call, segments, nodes) for call in calls])
+    return PrefixTree(ids, positions, targets[np.argsort(targets.nodes, kind="stable")])
 
 
-def _branches(calls: Sequence[_Call]) -> list[list[_Call]]:
-    """The calls in depth-first order, in lists of which each ends with a leaf and holds only prefixes of it."""
-    branches: list[list[_Call]] = []
-    for call in sorted(calls, key=lambda call: call.inputs.tobytes()):
-        if branches and shared_length(last := branches[-1][-1].inputs, call.inputs) == len(last):
-            branches[-1].append(call)
-        else:
-            branches.append([call])
-    return branches
+def _trunk_first(segments: Mapping[int, Segment], calls: Sequence[PlacedCall]) -> dict[int, Segment]:
+    """The way to the longest call, and then the forks from it, the deepest first, which is still depth-first."""
+    trunk = leading_to(segments, [max(calls, key=lambda call: call.length)])
+    forks_at: dict[int, int] = {}
+    for number, segment in leading_to(segments, calls).items():
+        if number not in trunk:
+            forks_at[number] = forks_at.get(segment.parent, segment.start)
+    return trunk | {number: segments[number] for number in sorted(forks_at, key=lambda number: -forks_at[number])}
 
 
-def _grow(calls: Sequence[_Call]) -> PrefixTree:
-    trunk = max((call.inputs for call in calls), key=len)
-    path, nodes, size = trunk, np.arange(len(trunk)), len(trunk)
-    ids, positions, targets = [trunk], [np.arange(size)], []
-    # Forks from the trunk, the deepest first, continue its depth-first order.
-    for call in sorted(calls, key=lambda call: (-shared_length(call.inputs, trunk), call.inputs.tobytes())):
-        shared = shared_length(call.inputs, path)
-        if added := len(call.inputs) - shared:
-            ids.append(call.inputs[shared:])
-            positions.append(np.arange(shared, shared + added))
-            path, nodes = call.inputs, np.concatenate([nodes[:shared], np.arange(size, size + added)])
-            size += added
-        targets.append(replace(call.targets, nodes=nodes[call.targets.nodes]))
-    joined = Targets.join(targets)
-    in_order = joined[np.argsort(joined.nodes, kind="stable")]
-    return PrefixTree(np.concatenate(ids, dtype=np.int64), np.concatenate(positions), in_order)
+def _targets(call: PlacedCall, segments: Mapping[int, Segment], nodes: Mapping[int, range]) -> Targets:
+    """`nodes` says where each segment lies in the tree. The call's last inputs predict its completion."""
+    count = missing = len(call.completion_ids)
+    predicting, number = np.empty(count, np.int64), call.segment
+    while missing:
+        last = nodes[number][-missing:]
+        predicting[missing - len(last) : missing] = np.arange(last.start, last.stop)
+        missing, number = missing - len(last), segments[number].parent
+    return Targets(
+        nodes=predicting,
+        ids=call.completion_ids.astype(np.int64),
+        sampler_logprobs=call.logprobs,
+        advantages=np.full(count, call.advantage, np.float32),
+        rollout_tokens=np.full(count, call.rollout_tokens),
+        policy_versions=np.full(count, call.policy_version),
+    )

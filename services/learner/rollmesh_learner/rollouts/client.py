@@ -7,17 +7,19 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import grpc
 import numpy as np
 
 from rollmesh.datasets import Task
 from rollmesh.errors import RollmeshError
-from rollmesh.records.calls import may_train, read_calls, trainable, unrecorded
-from rollmesh.records.delta import whole_prompts
+from rollmesh.records.calls import may_train, trainable, unrecorded
+from rollmesh.records.delta import chained_tokens
+from rollmesh.rewards.faults import outcome_of
 from rollmesh.rpc.client import persist
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh.v1.gateway_pb2 import Call
+from rollmesh.v1.gateway_pb2 import Call, ListCallsRequest
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_learner.algorithm.types import Sample, Trajectory
@@ -75,11 +77,17 @@ class RolloutClient:
     async def with_tokens(self, complete: dict[str, list[pb.Rollout]]) -> AsyncIterator[Group]:
         """Join each rollout's spans to the gateway's records."""
         for group_id, rollouts in complete.items():
-            counted = [rollout for rollout in rollouts if may_train(rollout)]
-            records = await read_calls(self.gateway, [rollout.attempt_id for rollout in counted])
-            trajectories = [_trajectory(rollout, records[rollout.attempt_id]) for rollout in counted]
-            policy_ids = {policy.id for calls in records.values() for call in calls for policy in call.policies}
-            yield Group(group_id, rollouts, trajectories, policy_ids)
+            yield await persist(partial(self._read, group_id, rollouts))
+
+    async def _read(self, group_id: str, rollouts: list[pb.Rollout]) -> Group:
+        """One attempt at a time, since the records also hold every message, which the learner has no use for."""
+        counted = {rollout.attempt_id: rollout for rollout in rollouts if may_train(rollout)}
+        trajectories, policy_ids = [], set()
+        replies: Any = self.gateway.ListCalls(ListCallsRequest(attempt_ids=counted))
+        async for reply in replies:
+            trajectories.append(_trajectory(counted[reply.attempt_id], list(reply.calls)))
+            policy_ids |= {policy.id for call in reply.calls for policy in call.policies}
+        return Group(group_id, rollouts, trajectories, policy_ids)
 
     async def consume(self, rollouts: Sequence[pb.Rollout], step: int) -> bool:
         """Note that a step used these whole groups, unless an admin has retried a rollout since they were read."""
@@ -92,6 +100,15 @@ class RolloutClient:
                 raise
             return False
         return True
+
+    async def consumed(self, split: str, step: int) -> list[pb.Rollout]:
+        request, found = pb.ListRolloutsRequest(split=split, step=step), list[pb.Rollout]()
+        while True:
+            page = await persist(partial(self.scheduler.ListRollouts, request))
+            found += page.rollouts
+            if not page.next_page_token:
+                return found
+            request.page_token = page.next_page_token
 
     async def rewind(self, step: int) -> None:
         await persist(partial(self.scheduler.Rewind, pb.RewindRequest(step=step)))
@@ -107,15 +124,13 @@ class RolloutClient:
 def _trajectory(rollout: pb.Rollout, calls: list[Call]) -> Trajectory:
     if unrecorded(calls, rollout.call_spans):
         raise RollmeshError(f"the token store has lost the calls of attempt {rollout.attempt_id}, which was sealed")
-    prompts = whole_prompts(calls)
+    tokens = chained_tokens(calls)
     samples = [
         Sample(
-            prompt_ids=prompts[call.call_index],
-            completion_ids=np.array(call.completion_ids, np.int32),
+            *tokens[call.call_index],
             logprobs=np.array(call.logprobs, np.float32),
             policy_version=call.policies[0].version,
         )
         for call in trainable(calls, rollout.call_spans)
     ]
-    reward = rollout.result.reward if rollout.result.HasField("reward") else None
-    return Trajectory(rollout.id, samples, reward, agent_failed=rollout.result.fault == pb.FAULT_AGENT)
+    return Trajectory(rollout.id, samples, outcome_of(rollout.result))

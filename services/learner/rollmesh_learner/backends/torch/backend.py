@@ -16,16 +16,17 @@ from torch import Tensor
 
 from rollmesh.errors import RollmeshError, UsageError, describe
 from rollmesh.models.allocator import keep_freed_memory
-from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, dtype_named, load_model, load_tokenizer
+from rollmesh.models.loading import choose_device, choose_dtype, dtype_name, dtype_named, load_model
 from rollmesh.models.weights import outgoing, read_weights, write_weights
 from rollmesh.transfer.sender import Sender
 from rollmesh.transfer.stream import Order
 from rollmesh_learner.algorithm.loss import Objective, add_up, policy_loss, summarise, with_gradient
-from rollmesh_learner.algorithm.prefix_tree import PrefixTree, micro_batches, rows
+from rollmesh_learner.algorithm.prefix_tree import MicroBatches, PrefixTree, micro_batches, rows
 from rollmesh_learner.algorithm.types import Batch, Trajectory, Update
 from rollmesh_learner.backends.lora import adapters_off, add_adapters, merged_parameters
 from rollmesh_learner.backends.network import Network
 from rollmesh_learner.backends.offload import is_out_of_memory, move, release_gpu_memory
+from rollmesh_learner.backends.trained_format import TrainedFormat
 
 if TYPE_CHECKING:
     from rollmesh.config import Config
@@ -47,8 +48,8 @@ class TorchBackend:
             keep_freed_memory()
         compute = choose_dtype(config.model, self._device)
         self.dtype = dtype_name(compute)
-        self._tokenizer = load_tokenizer(config.model)
-        self.vocab_size = len(self._tokenizer)
+        self._format = TrainedFormat(config.model)
+        self.vocab_size = self._format.vocab_size
 
         # What trains is kept in float32, since a step is often smaller than bfloat16 can hold.
         self._model = load_model(config.model, compute if learner.lora else torch.float32, self._device)
@@ -113,7 +114,7 @@ class TorchBackend:
         adapters = {name: value.detach() for name, value in self._trained.items() if self._config.learner.lora}
         state = {"lora": self._lora_settings(), "adapters": adapters, "moments": self._optimizer.state_dict()["state"]}
         with _writing(folder):
-            self._tokenizer.save_pretrained(folder)
+            self._format.save(folder)
             torch.save(state, folder / _STATE_FILE)
 
     def load(self, folder: Path) -> None:
@@ -151,25 +152,25 @@ class TorchBackend:
             trees = self._cut(trajectories)
             try:
                 sums = [part for tree in trees for part in self._backward(tree, objective)]
-                return add_up(sums), sum(map(len, trees))
+                return add_up(sums), sum(trees.sizes)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
             self._optimizer.zero_grad()
-            self._economise(max(map(len, trees)))
+            self._economise(max(trees.sizes))
 
-    def _cut(self, trajectories: Sequence[Trajectory]) -> list[PrefixTree]:
+    def _cut(self, trajectories: Sequence[Trajectory]) -> MicroBatches:
         if not self._network.takes_trees:
             return rows(trajectories)
         cuts = [micro_batches(trajectories, self._token_budget)]
-        if any(self._recomputes(len(tree)) for tree in cuts[0]) and not self._recomputes(1):
+        if any(map(self._recomputes, cuts[0].sizes)) and not self._recomputes(1):
             # Smaller trees repeat more prefixes, but need no checkpointing.
             cuts.append(micro_batches(trajectories, _MAX_CPU_ACTIVATION_BYTES // self._network.activation_bytes(1)))
-        return min(cuts, key=lambda trees: sum(map(self._passes, trees)))
+        return min(cuts, key=lambda trees: sum(map(self._passes, trees.sizes)))
 
-    def _passes(self, tree: PrefixTree) -> int:
+    def _passes(self, tokens: int) -> int:
         """The work of a tree, in forward passes of one token. A backward pass is two."""
-        return len(tree) * (4 if self._recomputes(len(tree)) else 3)
+        return tokens * (4 if self._recomputes(tokens) else 3)
 
     def _backward(self, tree: PrefixTree, objective: Objective) -> list[dict[str, float]]:
         reference = self._reference_logprobs(tree)

@@ -12,14 +12,14 @@ from typing import Any
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError, UsageError, describe, needs_extra
 from rollmesh.transfer.stream import Order
-from rollmesh_learner.algorithm.prefix_tree import PrefixTree, rows
+from rollmesh_learner.algorithm.prefix_tree import MicroBatches, rows
 from rollmesh_learner.algorithm.types import Batch, Trajectory, Update
 from rollmesh_learner.backends.verl.balance import deal, even_trees
 from rollmesh_learner.backends.verl.ray_cluster import connected, uses_cuda
 
 with needs_extra("verl", "the verl back end"):
-    from rollmesh.models.loading import load_tokenizer
     from rollmesh_learner.algorithm.loss import Objective, summarise, with_gradient
+    from rollmesh_learner.backends.trained_format import TrainedFormat
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ class VerlBackend:
         self._token_budget = config.learner.micro_batch_tokens
         cuda = uses_cuda(config)
         self.dtype: str = config.model.dtype if config.model.dtype != "auto" else "bfloat16" if cuda else "float32"
-        self._tokenizer = load_tokenizer(config.model)
-        self.vocab_size = len(self._tokenizer)
+        self._format = TrainedFormat(config.model)
+        self.vocab_size = self._format.vocab_size
         self.streams = not config.learner.verl.address
         variables = {} if cuda else CPU_VARIABLES
         os.environ.update(variables)
@@ -61,7 +61,7 @@ class VerlBackend:
             while not (outcome := self._update(trees, objective, batch.learning_rate)):
                 trees = next(cuts)
             sums, norm = outcome
-            forwarded += sum(map(len, trees))
+            forwarded += sum(trees.sizes)
             if not math.isfinite(norm):
                 raise RollmeshError(
                     f"the loss ({sums['loss']:.3g}) or the gradient's norm is not finite, so the update was not made. "
@@ -84,7 +84,7 @@ class VerlBackend:
         self.export_weights(folder, "float32")
         self._workers.call("save", str(folder.absolute() / _SHARDS))
         try:
-            self._tokenizer.save_pretrained(folder)
+            self._format.save(folder)
             (folder / _LAYOUT_FILE).write_text(json.dumps(self._layout()))
         except OSError as error:
             raise RollmeshError(f"{folder}: cannot write the checkpoint ({describe(error)})") from error
@@ -102,22 +102,22 @@ class VerlBackend:
     def close(self) -> None:
         self._cleanup.close()
 
-    def _update(self, trees: list[PrefixTree], objective: Objective, learning_rate: float) -> Any:
+    def _update(self, trees: MicroBatches, objective: Objective, learning_rate: float) -> Any:
         shares = deal(trees, self._workers.count)
         return self._workers.call_each("update", [(share, objective, learning_rate) for share in shares])
 
-    def _ever_smaller(self, trajectories: Sequence[Trajectory]) -> Iterator[list[PrefixTree]]:
+    def _ever_smaller(self, trajectories: Sequence[Trajectory]) -> Iterator[MicroBatches]:
         """Ways to cut a batch. The next is asked for when memory has run out, and a lower budget stays for the run."""
         while self._takes_trees:
             yield (trees := even_trees(trajectories, self._token_budget, self._workers.count))
-            if not 1 < (largest := max(map(len, trees))) <= self._token_budget:
+            if not 1 < (largest := max(trees.sizes)) <= self._token_budget:
                 log.warning("out of memory: trying again with no forks in a micro-batch")
                 break
             self._token_budget = largest // 2
             log.warning("out of memory: trying again with micro-batches of %d tokens", self._token_budget)
         yield (trees := rows(trajectories))
         raise RollmeshError(
-            f"verl's workers have too little memory for a call of {max(map(len, trees))} tokens, so the update was not "
+            f"verl's workers have too little memory for a call of {max(trees.sizes)} tokens, so the update was not "
             "made. Lower inference.context_length, set learner.lora, or add workers; then resume."
         )
 
