@@ -14,6 +14,7 @@ from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2_grpc import TraceServiceStub
 
 from rollmesh import limits
+from rollmesh.records.events import checked_data
 from rollmesh.rpc.client import RefusalError, bearer, bearer_token, persist
 from rollmesh.rpc.server import Context, metadata_of
 from rollmesh.telemetry import spans
@@ -105,10 +106,12 @@ def _decoded(body: bytes, encoding: str) -> bytes:
 def _event(body: bytes) -> scheduler_pb2.Event:
     try:
         event = orjson.loads(body)
-        event_type = event["event_type"]
-        return scheduler_pb2.Event(event_type=event_type, data_json=orjson.dumps(event.get("data", {})).decode())
+        event_type, data = event["event_type"], checked_data(event.get("data", {}))
+        return scheduler_pb2.Event(event_type=event_type, data_json=orjson.dumps(data).decode())
     except orjson.JSONDecodeError as error:
         raise _invalid(f"not valid JSON ({error}); {_EVENT_FORM}") from None
+    except ValueError as error:
+        raise _invalid(str(error)) from None
     except (KeyError, TypeError):
         raise _invalid(_EVENT_FORM) from None
 

@@ -1,5 +1,8 @@
 """How much one attempt may use. Each is far above real use, and a refusal harms no other rollout."""
 
+import json
+from typing import Any
+
 MIB = 1 << 20
 
 REQUEST_BYTES = 32 * MIB
@@ -8,6 +11,7 @@ TASK_BYTES = 16 * MIB
 CALLS_PER_ATTEMPT = 10_000
 EVENTS_PER_ATTEMPT = 10_000
 EVENT_BYTES = 1 * MIB
+EVENT_DEPTH = 254
 EVENT_BYTES_PER_ATTEMPT = 32 * MIB
 AGENT_SPANS_PER_ATTEMPT = 10_000
 AGENT_SPAN_BYTES_PER_ATTEMPT = 32 * MIB
@@ -15,3 +19,17 @@ OUTPUT_BYTES = 4 * MIB
 LOG_BYTES = 1 * MIB
 # Much further from 0, the square of a gradient would overflow float32.
 REWARD = 1e12
+
+ESCAPE_BYTES = len(r"\u0000")
+"""The most that JSON spends on one byte of text."""
+RETURNED_BYTES = ESCAPE_BYTES * OUTPUT_BYTES + len('{"output":""}')
+"""The longest JSON in which a Python agent's process can hand over an output that is within its limit."""
+
+
+def counted_bytes(value: Any) -> int:
+    """What a value counts for: a string's UTF-8, or that of any other value's JSON, with no spaces and no escapes."""
+    if isinstance(value, str):
+        return len(value.encode(errors="surrogatepass"))
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":")).replace("\\\\", "/")
+    # The escapes that are left have two characters, or six for a control character.
+    return counted_bytes(text) - text.count("\\") - 4 * text.count("\\u")

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from rollmesh import limits
 from rollmesh.client import Attempt, Call, Client, Rollout
 from rollmesh.client.views import rollout_outcome
 from rollmesh.json_types import Json
+from rollmesh.records.stored_json import depth_of
 from rollmesh.rewards.worth import OnFailure, group_rewards
 from rollmesh_learner.algorithm.advantage import differ
 
@@ -118,7 +120,10 @@ def _for_templates(message: Json) -> Json:
 
 
 def _parsed(call: Json) -> Any:
+    """The arguments stay text if they hold what a dataset's reader would refuse, such as NaN or half a character."""
     try:
-        return json.loads(call["arguments"])
-    except (TypeError, ValueError):
+        value = json.loads(call["arguments"])
+        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
+    except (TypeError, ValueError, RecursionError):
         return call["arguments"]
+    return value if depth_of(value) <= limits.JSON_DEPTH else call["arguments"]

@@ -1,12 +1,16 @@
 """Writing to the terminal. Text from models, agents and tasks is shown, never obeyed."""
 
-import dataclasses
 import json
 import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rollmesh.records.stored_json import depth_of, fields_of
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Indenting costs each item two bytes a level, which can turn megabytes into gigabytes.
+_INDENTED_DEPTH = 40
 
 
 def harmless(text: str) -> str:
@@ -15,11 +19,13 @@ def harmless(text: str) -> str:
 
 
 def say(text: str = "") -> None:
-    print(harmless(text), flush=True)
+    encoding = sys.stdout.encoding or "utf-8"
+    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def print_json(value: Any, one_line: bool = False) -> None:
-    print(json.dumps(value, indent=None if one_line else 2, default=dataclasses.asdict), flush=True)
+    indent = None if one_line or depth_of(value) > _INDENTED_DEPTH else 2
+    print(json.dumps(value, indent=indent, default=fields_of), flush=True)
 
 
 def number(value: float | None) -> str:

@@ -14,6 +14,7 @@ from rollmesh.client.locate import locate
 from rollmesh.client.views import Attempt, Rollout, RolloutDetail, Status, TokenRecord, optional, rollout_outcome
 from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.records.calls import may_train, trainable
+from rollmesh.records.stored_json import read_stored
 from rollmesh.rewards.faults import outcome_of
 from rollmesh.rewards.worth import RewardTotals
 from rollmesh.rpc.client import bearer, blocking_channel
@@ -111,7 +112,7 @@ class Client:
         calls = self._calls([attempt.id for attempt in found.attempts])
         return RolloutDetail.of(
             found.rollout,
-            task=json.loads(found.task_json or "null"),
+            task=read_stored(found.task_json or "null"),
             trace_id=found.attempts[-1].trace_id if found.attempts else None,
             history=[Attempt.of(attempt, made) for attempt, made in zip(found.attempts, calls, strict=True)],
         )

@@ -1,7 +1,7 @@
 """What the client returns. `dataclasses.asdict` of each is what the command line prints with `--json`."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from google.protobuf.message import Message
@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from rollmesh.json_types import Json
 from rollmesh.records.calls import delivered
 from rollmesh.records.delta import whole_conversations, whole_prompts
+from rollmesh.records.stored_json import fields_of, read_stored
 from rollmesh.rewards.faults import fault_name, outcome_from
 from rollmesh.rewards.worth import OnFailure, Outcome
 from rollmesh.v1 import gateway_pb2
@@ -101,6 +102,7 @@ class Attempt:
     cause: str | None
     error: str | None
     output: Any
+    """One that is nested more than 900 levels deep is given as the text of its JSON."""
     log: str
     events: list[Json]
     spans: list[Json]
@@ -115,10 +117,9 @@ class Attempt:
             start_time=attempt.start_time,
             end_time=optional(attempt, "end_time"),
             **_outcome(attempt.result),
-            # An agent may return NaN, which strict JSON cannot spell.
-            output=json.loads(attempt.output_json or "null", parse_constant=str),
+            output=read_stored(attempt.output_json or "null"),
             log=attempt.log,
-            events=[{"event_type": event.event_type, "data": json.loads(event.data_json)} for event in attempt.events],
+            events=[{"event_type": event.event_type, "data": read_stored(event.data_json)} for event in attempt.events],
             spans=[_span(span) for span in attempt.spans],
             calls=_calls(calls, attempt),
         )
@@ -193,9 +194,9 @@ class Status:
 
 def log_lines(rollout: RolloutDetail) -> list[Json]:
     """What `--log` writes: a line about a rollout, then one for each call and event of its last attempt."""
-    head = {"type": "rollout", **asdict(rollout)}
-    attempt = (head.pop("history") or [{}])[-1]
-    calls = [{"type": "call", **call} for call in attempt.get("calls", [])]
+    head = {"type": "rollout", **fields_of(rollout)}
+    attempt = fields_of(history[-1]) if (history := head.pop("history")) else {}
+    calls = [{"type": "call", **fields_of(call)} for call in attempt.get("calls", [])]
     events = [{"type": "event", **event} for event in attempt.get("events", [])]
     return [head | {key: attempt.get(key) for key in ("output", "log")}, *calls, *events]
 

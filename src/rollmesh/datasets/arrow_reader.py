@@ -61,7 +61,7 @@ def _blocks(place: str, row: int, batch: Any) -> Iterator[RowBlock]:
         block = RowBlock(sink.getvalue().to_pybytes(), batch.num_rows, _decode)
         if batch.nbytes > _BLOCK_BYTES:
             [task] = _decode(block.data, slice(None))
-            if len(json.dumps(task, ensure_ascii=False).encode()) > limits.TASK_BYTES:
+            if limits.counted_bytes(task) > limits.TASK_BYTES:
                 raise too_large(f"{place} row {row}")
         yield block
 

@@ -62,7 +62,10 @@ def _rows(file: Path, layout: _Layout, lines: Iterator[str]) -> Iterator[bytes]:
                 task = dict(zip(names, cells, strict=False))
                 if task.get("") == "":
                     del task[""]
-                if len(row := orjson.dumps(task)) > limits.TASK_BYTES:
+                if (
+                    len(row := orjson.dumps(task)) > limits.TASK_BYTES
+                    and limits.counted_bytes(task) > limits.TASK_BYTES
+                ):
                     raise too_large(f"{file} line {line}")
                 yield row
                 last_line, last_cells = line, cells

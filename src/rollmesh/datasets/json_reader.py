@@ -111,7 +111,7 @@ class _Values:
                 return self._decode(self._window, self._at)[1]
             except json.JSONDecodeError as error:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
-                if cut_short and len(self._window) - self._at > limits.TASK_BYTES:
+                if cut_short and len(self._window) - self._at > limits.ESCAPE_BYTES * limits.TASK_BYTES:
                     raise too_large(self._place(self._at)) from None
                 if not cut_short or not self._slide():
                     raise self._broken(error.msg, error.pos) from None
@@ -127,7 +127,8 @@ class _Values:
                 return self._window[self._at : self._at + 1]
 
     def _slide(self) -> bool:
-        if more := self._text.read(_CHUNK):
+        # A value that is cut short is parsed anew after each read, so the reads grow with it.
+        if more := self._text.read(max(_CHUNK, len(self._window) - self._at)):
             self._columns_before = self._column(self._at) - 1
             self._lines_before += self._window.count("\n", 0, self._at)
             self._window, self._at = self._window[self._at :] + more, 0
@@ -156,10 +157,10 @@ def _checked(text: str) -> bytes:
     if type(value) is not dict:
         raise _BadRowError(f"a task must be a JSON object, not {_KINDS.get(type(value), 'a number')}")
     if len(row) > 2 * limits.JSON_DEPTH:
-        if len(row) > limits.TASK_BYTES:
-            raise _BadRowError
         if row.count(b"{") + row.count(b"[") > limits.JSON_DEPTH and _deeper_than(value, limits.JSON_DEPTH):
             raise _BadRowError(f"a task may be nested at most {limits.JSON_DEPTH} levels deep")
+        if len(row) > limits.TASK_BYTES and limits.counted_bytes(value) > limits.TASK_BYTES:
+            raise _BadRowError
     return row
 
 

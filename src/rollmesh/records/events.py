@@ -1,8 +1,26 @@
-"""The reward that an agent posts for itself."""
+"""The events that an agent posts, and the reward among them."""
 
 from typing import Any
 
+import orjson
+
 from rollmesh import limits
+from rollmesh.records.stored_json import depth_of
+
+
+def checked_data(data: Any) -> Any:
+    """An event's data. Raises ValueError if it is nested too deeply."""
+    if depth_of(data) > limits.EVENT_DEPTH:
+        raise ValueError(f"an event's data may be nested at most {limits.EVENT_DEPTH} levels deep")
+    return data
+
+
+def read_event(event_type: str, data_json: str) -> tuple[Any, int]:
+    """An event's data, and the bytes that the event counts for. Raises ValueError if it cannot be stored."""
+    data = checked_data(orjson.loads(data_json))
+    # The JSON is stored as it came, so white space in it must not be free.
+    size = max(limits.counted_bytes(data), len(data_json) // limits.ESCAPE_BYTES)
+    return data, limits.counted_bytes(event_type) + size
 
 
 def posted_reward(data: Any) -> float:

@@ -7,6 +7,13 @@ from rollmesh.json_types import Json
 from rollmesh.runtime.processes import describe_exit
 from rollmesh_runner.launchers.base import AgentResult, agent_failure
 
+_TOO_LARGE = "too_large"
+
+
+def most_bytes(is_returned: bool) -> int:
+    """How much to read of what an agent has returned or printed. Any more is sure to be too large."""
+    return limits.RETURNED_BYTES if is_returned else limits.OUTPUT_BYTES
+
 
 def printed(text: str) -> Json:
     """The answer of a command."""
@@ -16,12 +23,15 @@ def printed(text: str) -> Json:
 def returned(text: str) -> Json:
     """The answer of a Python function, as `rollmesh.entry` writes it: its `output`, or the `error` that it raised."""
     try:
-        return dict(json.loads(text or "{}"))
+        answer = dict(json.loads(text or "{}"))
+        return {_TOO_LARGE: True} if limits.counted_bytes(answer.get("output")) > limits.OUTPUT_BYTES else answer
     except (ValueError, TypeError, RecursionError):
         return {"error": "the agent's result could not be read"}
 
 
 def result_of(answer: Json, status: int, log: str) -> AgentResult:
+    if _TOO_LARGE in answer:
+        return output_too_large(log)
     if "error" in answer:
         return AgentResult(agent_failure("exception", str(answer["error"])), log=log)
     if status:

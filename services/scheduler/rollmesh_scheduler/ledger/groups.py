@@ -7,6 +7,7 @@ import grpc
 import sqlalchemy as sa
 
 from rollmesh import limits
+from rollmesh.records.stored_json import read_stored
 from rollmesh.rpc.client import RefusalError
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_scheduler.ledger.tables import attempts, events, groups, rollouts, spans, tasks
@@ -34,11 +35,17 @@ def _checked(group: pb.Group) -> pb.Group:
         problem = "its ID must be 1 to 40 letters and digits"
     elif group.size < 1:
         problem = "its size must be at least 1"
-    elif len(group.task_json) > limits.TASK_BYTES:
+    elif _too_large(group.task_json):
         problem = f"its task is over {limits.TASK_BYTES} bytes"
     else:
         return group
     raise RefusalError(grpc.StatusCode.INVALID_ARGUMENT, f"group {group.id!r}: {problem}")
+
+
+def _too_large(task_json: str) -> bool:
+    """Its JSON is never shorter than what it counts for, so few tasks need parsing."""
+    size = limits.counted_bytes(task_json)
+    return size > limits.TASK_BYTES and limits.counted_bytes(read_stored(task_json)) > limits.TASK_BYTES
 
 
 def consume(db: sa.Connection, group_ids: Sequence[str], step: int, attempts_seen: int | None = None) -> None:

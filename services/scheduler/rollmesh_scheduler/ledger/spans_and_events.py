@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import grpc
-import orjson
 import sqlalchemy as sa
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from sqlalchemy.dialects import postgresql, sqlite
 
 from rollmesh import limits
-from rollmesh.records.events import posted_reward
+from rollmesh.records.events import posted_reward, read_event
 from rollmesh.rpc.client import RefusalError
 from rollmesh.telemetry import spans as otlp
 from rollmesh.v1 import scheduler_pb2 as pb
@@ -100,20 +99,22 @@ def _row(attempt: Row, service: str, span: Span, trusted: bool) -> dict[str, Any
 
 def store_event(db: sa.Connection, attempt_id: str, request: pb.PostEventRequest, graded: bool) -> None:
     attempt, event = rows.attempt(db, attempt_id, up_to=Phase.RUNNING), request.event
-    count, size = attempt.event_count + 1, attempt.event_bytes + event.ByteSize()
-    _check(event.ByteSize(), limits.EVENT_BYTES, "bytes in an event")
+    count = attempt.event_count + 1
+    # The least that it can count for. It spares the ledger's one thread from parsing what is far too large.
+    _check(len(event.data_json) // limits.ESCAPE_BYTES, limits.EVENT_BYTES, "bytes in an event")
     _check(count, limits.EVENTS_PER_ATTEMPT, "events in an attempt")
-    _check(size, limits.EVENT_BYTES_PER_ATTEMPT, "bytes of events in an attempt")
     if event.event_type == "reward" and graded:
         raise RefusalError(grpc.StatusCode.PERMISSION_DENIED, "this run has a grader, so agents may not post rewards")
     try:
         if not (event.event_type and request.event_id.isalnum() and len(request.event_id) <= 64):
             raise ValueError("an event needs a type, and an ID of letters and digits")
-        data = orjson.loads(event.data_json)
+        data, own_size = read_event(event.event_type, event.data_json)
         if event.event_type == "reward":
             posted_reward(data)
     except ValueError as error:
         raise RefusalError(grpc.StatusCode.INVALID_ARGUMENT, str(error)) from None
+    _check(own_size, limits.EVENT_BYTES, "bytes in an event")
+    _check(size := attempt.event_bytes + own_size, limits.EVENT_BYTES_PER_ATTEMPT, "bytes of events in an attempt")
     row = {"attempt_id": attempt_id, "id": request.event_id, "position": count, "event": event.SerializeToString()}
     _insert_once(db, events, [row])
     rows.update_attempt(db, attempt_id, event_count=count, event_bytes=size)

@@ -9,7 +9,7 @@ class Capture:
     """Keeps the start and the end of a stream, since the start says what was tried and the end how it went."""
 
     def __init__(self, limit: int) -> None:
-        self._half = limit // 2
+        self._half = (limit + 1) // 2
         self._head = bytearray()
         self._tail = bytearray()
         self.dropped = 0

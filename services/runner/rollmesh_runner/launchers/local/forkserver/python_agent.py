@@ -23,7 +23,7 @@ def run(entry: str, task_file: str, load_only: bool, result: int) -> NoReturn:
     status, answer = 0, "{}"
     try:
         output = _call(load_entry(entry, Path.cwd()), json.loads(Path(task_file).read_bytes()), load_only)
-        answer = json.dumps({"output": output}, default=_plain)
+        answer = json.dumps({"output": output}, default=_plain, ensure_ascii=False, separators=(",", ":"))
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         if isinstance(stop.code, str):
@@ -31,7 +31,8 @@ def run(entry: str, task_file: str, load_only: bool, result: int) -> NoReturn:
     except BaseException as error:
         traceback.print_exc()
         status, answer = 1, json.dumps({"error": _describe(error)})
-    with open(result, "w") as stream:
+    # Python spells half of a surrogate pair as JSON does.
+    with open(result, "w", encoding="utf-8", errors="backslashreplace") as stream:
         stream.write(answer)
     _exit(status)
 
