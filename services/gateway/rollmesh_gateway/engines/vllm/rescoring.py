@@ -6,6 +6,7 @@ is its distance in those scores divided by T. Sampling one token at its place wi
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 
 from rollmesh.errors import RollmeshError
 from rollmesh_gateway.engines.base import Chunk, Sampling
@@ -23,7 +24,7 @@ async def unmasked(replica: Replica, prompt: Sequence[int], ids: list[int], samp
     logprobs = [place[token] for token, place in zip(ids, scores, strict=True)]
     if not tempered and not sampling.top_logprobs:
         return Chunk(ids, logprobs)
-    probe = Sampling(max_tokens=1, temperature=temperature, top_logprobs=sampling.top_logprobs or 1)
+    probe = replace(sampling, max_tokens=1, top_logprobs=sampling.top_logprobs or 1, json_schema=None, seed=None)
     likeliest = await _likeliest_from(len(prompt), replica, whole, probe)
     if tempered:
         if not all(likeliest):
