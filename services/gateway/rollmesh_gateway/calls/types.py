@@ -21,6 +21,8 @@ class Request:
     """In OpenAI's chat form, with text for content, and `system` for `developer`."""
     prompt: str | list[int] | None = None
     """Takes the place of messages, and bypasses the chat template."""
+    adds_special_tokens: bool = True
+    """A prompt of text gets what the model expects around a whole text, such as a start token."""
     continues: bool = False
     """The last message is the start of the reply."""
     tools: list[Json] = field(default_factory=list)
@@ -32,8 +34,14 @@ class Request:
     n: int = 1
     max_tokens: int | None = None
     stop: list[str] = field(default_factory=list)
+    stop_ids: frozenset[int] = frozenset()
+    """Tokens that end the reply, besides the model's own."""
+    keeps_stop: bool = False
+    """The stop string, or the token of `stop_ids`, that ends the reply stays in its text."""
     top_logprobs: int | None = None
     """None if the agent wants no logprobs, and 0 if only those of the sampled tokens."""
+    tokens_as_ids: bool = False
+    """Logprobs name a token as `token_id:7`, and not by its text."""
     template_kwargs: Json = field(default_factory=dict)
     hosted_options: Json = field(default_factory=dict)
     """Chat completion parameters that only a hosted model is given."""

@@ -15,7 +15,8 @@ from tests.gateway.vocabularies import byte_level
 
 TEXT = [{"type": "text", "text": "Hello"}]
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
-SHARED = {"model": "m", "stream": True, "temperature": 1}
+VLLM = {"stop_token_ids": [7], "include_stop_str_in_output": True, "structured_outputs": {"json": None}}
+SHARED = VLLM | {"model": "m", "stream": True, "temperature": 1, "guided_json": None, "add_special_tokens": False}
 ANTHROPIC = SHARED | {
     "system": TEXT,
     "messages": [

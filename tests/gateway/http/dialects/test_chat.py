@@ -59,6 +59,21 @@ async def test_several_choices_with_stop_strings_and_logprobs(pod, stream):
     assert reply.usage.completion_tokens == 6
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_reasoning_that_the_agent_declines_is_still_recorded(pod, stream):
+    pod.script("<think>Hm.</think>4")
+    message = (await ask(pod, stream=stream, extra_body={"include_reasoning": False})).choices[0].message
+    assert (message.content, message.model_extra) == ("4", {})
+    assert "Hm." in (await pod.gateway.records())[0].reply_json
+
+
+async def test_vllms_ways_to_give_a_schema_reach_the_engine(pod):
+    schema = {"type": "integer"}
+    await ask(pod, extra_body={"structured_outputs": {"json": schema}})
+    await pod.openai.completions.create(model="m", prompt="x", extra_body={"guided_json": '{"type": "integer"}'})
+    assert [sampling.json_schema for _, sampling in pod.engine.asked[-2:]] == [schema, schema]
+
+
 async def test_stream_delivers_text_while_the_rest_is_still_being_sampled(pod):
     rest = asyncio.Event()
     pod.script(["é", rest, "!"])

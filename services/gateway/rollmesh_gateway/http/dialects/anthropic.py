@@ -1,7 +1,6 @@
 """Anthropic's Messages."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import orjson
@@ -9,6 +8,7 @@ from pydantic import BaseModel, Field
 
 from rollmesh.json_types import Json
 from rollmesh_gateway.calls.types import Choice, Delta, Reply, Request, ToolCall
+from rollmesh_gateway.http.dialects.anthropic_blocks import AnthropicMessage, read_conversation
 from rollmesh_gateway.http.dialects.base import (
     ModelName,
     Stops,
@@ -17,11 +17,10 @@ from rollmesh_gateway.http.dialects.base import (
     event,
     function_tool,
     given,
-    part_text,
     refuse_given,
-    text_of,
     validated,
 )
+from rollmesh_gateway.http.dialects.vllm_parameters import read_vllm_parameters
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError, unsupported
 from rollmesh_gateway.text.tool_syntax import parse_object
 
@@ -58,28 +57,6 @@ def model_list(names: Iterable[str]) -> Json:
     return {"data": models, "has_more": False, "first_id": models[0]["id"], "last_id": models[-1]["id"]}
 
 
-class _Message(BaseModel):
-    role: Literal["user", "assistant", "system"]
-    content: Any
-
-
-class _Thinking(BaseModel):
-    thinking: str
-
-
-class _ToolUse(BaseModel):
-    id: str
-    name: str
-    input: Json
-
-
-class _ToolResult(BaseModel):
-    tool_use_id: str
-    content: Any = None
-    is_error: bool | None = None
-    status: str | None = None
-
-
 class _Tool(BaseModel):
     type: str | None = None
     name: str = ""
@@ -108,7 +85,7 @@ class _OutputConfig(BaseModel):
 
 class _Body(BaseModel):
     model: ModelName | None = None
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[AnthropicMessage] = Field(min_length=1)
     system: Any = None
     max_tokens: TokenLimit | None = None
     stop_sequences: Stops = Field(default_factory=list)
@@ -123,8 +100,10 @@ class _Body(BaseModel):
 class Messages:
     def __init__(self, raw: Json) -> None:
         refuse_given(raw, "mcp_servers", "container", "thread", "compaction")
+        if raw.get("resumption") != {"type": "disabled"}:
+            refuse_given(raw, "resumption")
         body = validated(_Body, raw)
-        messages = _conversation(body)
+        messages = read_conversation(body.system, body.messages)
         output_format = (body.output_config and body.output_config.format) or body.output_format
         choice = body.tool_choice or _ToolChoice()
         self._shows_thinking = bool(body.thinking and body.thinking.type != "disabled")
@@ -145,6 +124,7 @@ class Messages:
             choose_tool(self.request, choice.type)
         else:
             choose_tool(self.request, "required", choice.name if choice.type == "tool" else None)
+        read_vllm_parameters(raw, self.request)
         self._blocks = 0
         self._open: str | None = None
 
@@ -244,64 +224,3 @@ def _tool(tool: _Tool, place: str) -> Json:
     if not tool.name:
         raise ApiError(f"{place}.name: Field required.", param=f"{place}.name")
     return function_tool(tool.name, tool.description, tool.input_schema)
-
-
-@dataclass
-class _Turn:
-    """Messages of one role in a row are one turn."""
-
-    role: str
-    texts: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[Json] = field(default_factory=list)
-    result_of: str | None = None
-
-    def message(self) -> Json:
-        message: Json = {"role": self.role, "content": "\n".join(self.texts)}
-        if self.result_of is not None:
-            message["tool_call_id"] = self.result_of
-        extras = {"reasoning_content": "\n".join(self.thoughts), "tool_calls": self.calls}
-        return message | {name: value for name, value in extras.items() if value}
-
-
-def _conversation(body: _Body) -> list[Json]:
-    system = text_of(body.system, "system")
-    if isinstance(body.system, list):
-        system = text_of([block for block in body.system if not _is_for_billing(block)], "system")
-    turns = [_Turn("system", [system])] if system else []
-    for number, message in enumerate(body.messages):
-        place = f"messages.{number}.content"
-        if isinstance(message.content, list) and message.content:
-            for position, block in enumerate(message.content):
-                _add_block(turns, message.role, block, f"{place}.{position}")
-        else:
-            _turn(turns, message.role).texts.append(text_of(message.content, place))
-    return [turn.message() for turn in turns]
-
-
-def _is_for_billing(block: Json) -> bool:
-    """Some clients begin the system prompt with a hash of the request, which would leave no prefix to share."""
-    return str(block.get("text")).startswith("x-anthropic-billing-header")
-
-
-def _add_block(turns: list[_Turn], role: str, block: Any, place: str) -> None:
-    kind = block.get("type") if isinstance(block, dict) else None
-    if (role, kind) == ("assistant", "thinking"):
-        _turn(turns, role).thoughts.append(validated(_Thinking, block, place).thinking)
-    elif (role, kind) == ("assistant", "tool_use"):
-        use = validated(_ToolUse, block, place)
-        _turn(turns, role).calls.append(ToolCall(use.id, use.name, orjson.dumps(use.input).decode()).as_json())
-    elif (role, kind) == ("user", "tool_result"):
-        result = validated(_ToolResult, block, place)
-        text = text_of(result.content, f"{place}.content")
-        failed = result.is_error or result.status == "failed"
-        text = f"Error: {text}" if failed and not text.lower().startswith("error") else text
-        turns.append(_Turn("tool", [text], result_of=result.tool_use_id))
-    else:
-        _turn(turns, role).texts.append(part_text(block, place))
-
-
-def _turn(turns: list[_Turn], role: str) -> _Turn:
-    if not turns or turns[-1].role != role:
-        turns.append(_Turn(role))
-    return turns[-1]

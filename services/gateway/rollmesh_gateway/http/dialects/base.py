@@ -82,13 +82,23 @@ def refuse_given(body: Json, *names: str) -> None:
             raise unsupported(f"`{name}`", name)
 
 
+def refuse_present(body: Json, *names: str) -> None:
+    """The same, where even 0 or an empty object asks for something."""
+    for name in given(body, *names):
+        raise unsupported(f"`{name}`", name)
+
+
 def text_of(content: Any, place: str) -> str:
     """Content as one text, whether it came as a string or as parts."""
+    return "\n".join(part_texts(content, place))
+
+
+def part_texts(content: Any, place: str) -> list[str]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     if not isinstance(content, list):
         raise ApiError(f"{place}: Input should be a string or a list of parts.", param=place)
-    return "\n".join(part_text(part, f"{place}.{number}") for number, part in enumerate(content))
+    return [part_text(part, f"{place}.{number}") for number, part in enumerate(content)]
 
 
 def part_text(part: Any, place: str) -> str:

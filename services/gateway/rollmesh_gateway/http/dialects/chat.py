@@ -2,11 +2,10 @@
 
 from typing import Any, Literal
 
-import orjson
 from pydantic import BaseModel, Field
 
 from rollmesh.json_types import Json
-from rollmesh_gateway.calls.types import Choice, Delta, ToolCall
+from rollmesh_gateway.calls.types import Choice, Delta
 from rollmesh_gateway.http.dialects.base import (
     TokenLimit,
     TopLogprobs,
@@ -14,16 +13,16 @@ from rollmesh_gateway.http.dialects.base import (
     function_tool,
     given,
     refuse_given,
+    refuse_present,
     text_of,
     validated,
 )
-from rollmesh_gateway.http.dialects.openai import ChoicesBody, ChoicesDialect
+from rollmesh_gateway.http.dialects.conversation import assistant_message, canonical, system_message, tool_call
+from rollmesh_gateway.http.dialects.openai import SAMPLING_OPTIONS, ChoicesBody, ChoicesDialect, effort_variables
+from rollmesh_gateway.http.dialects.vllm_parameters import read_vllm_parameters
 from rollmesh_gateway.http.errors import ApiError, unsupported
 
-_HOSTED_OPTIONS = (
-    *("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed"),
-    *("max_completion_tokens", "reasoning_effort", "verbosity", "response_format", "chat_template_kwargs"),
-)
+_HOSTED_OPTIONS = (*SAMPLING_OPTIONS, "max_completion_tokens", "reasoning_effort", "verbosity", "response_format")
 
 
 class _CalledFunction(BaseModel):
@@ -61,26 +60,16 @@ class _Tool(BaseModel):
     function: _Function | None = None
 
 
-class _Schema(BaseModel):
-    definition: Json = Field(default={}, alias="schema")
-
-
-class _ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
-
-
 class _Body(ChoicesBody):
     messages: list[_Message] = Field(min_length=1)
     max_completion_tokens: TokenLimit | None = None
     tools: list[_Tool] | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
-    response_format: _ResponseFormat | None = None
     logprobs: bool | None = None
     top_logprobs: TopLogprobs | None = None
     modalities: list[str] | None = None
-    chat_template_kwargs: dict[str, bool | int | str | None] | None = None
+    include_reasoning: bool | None = None
     continue_final_message: bool | None = None
 
 
@@ -88,36 +77,48 @@ class ChatCompletions(ChoicesDialect):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, raw: Json) -> None:
-        refuse_given(raw, "audio", "functions", "function_call", "web_search_options")
+        refuse_given(raw, "audio", "functions", "moderation")
+        refuse_present(raw, "web_search_options")
+        if raw.get("function_call") not in ("none", "auto"):
+            refuse_given(raw, "function_call")
         body = validated(_Body, raw)
         if other := set(body.modalities or ()) - {"text"}:
-            raise unsupported(f"The modality `{min(other)}`", "modalities")
+            raise unsupported(f"`{min(other)}` in `modalities`", "modalities")
         super().__init__(body)
         request = self.request
-        request.messages = [_message(message, f"messages.{number}") for number, message in enumerate(body.messages)]
+        messages = [_message(message, f"messages.{number}") for number, message in enumerate(body.messages)]
+        request.messages = canonical(messages, "messages")
         request.continues = bool(body.continue_final_message) and request.messages[-1]["role"] == "assistant"
         request.tools = [_tool(tool, f"tools.{number}") for number, tool in enumerate(body.tools or ())]
         choose_tool(request, *_tool_choice(body.tool_choice))
         request.parallel_tool_calls = body.parallel_tool_calls is not False
-        request.json_schema = _schema(body.response_format)
         request.max_tokens = body.max_completion_tokens or body.max_tokens
-        request.top_logprobs = (body.top_logprobs or 0) if body.logprobs else None
-        request.template_kwargs = body.chat_template_kwargs or {}
+        wants_logprobs = body.top_logprobs if body.logprobs is None else body.logprobs
+        request.top_logprobs = (body.top_logprobs or 0) if wants_logprobs else None
+        request.template_kwargs = effort_variables(raw.get("reasoning_effort"))
         request.hosted_options = given(raw, *_HOSTED_OPTIONS)
+        if request.continues:
+            request.hosted_options |= {"continue_final_message": True, "add_generation_prompt": False}
+        read_vllm_parameters(raw, request)
+        self._hidden = ("reasoning_content",) if body.include_reasoning is False else ()
 
     def _whole_choice(self, choice: Choice) -> Json:
-        return {"message": choice.message()} | self._logprobs(choice.shown_logprobs)
+        return {"message": self._shown(choice.message())} | self._logprobs(choice.shown_logprobs)
 
     def _first_part(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
 
     def _next_part(self, delta: Delta) -> Json:
         texts = {"reasoning_content": delta.reasoning, "content": delta.content}
-        return {"delta": {name: text for name, text in texts.items() if text}} | self._logprobs(delta.shown_logprobs)
+        shown = self._shown({name: text for name, text in texts.items() if text})
+        return {"delta": shown} | self._logprobs(delta.shown_logprobs)
 
     def _last_parts(self, choice: Choice) -> list[Json]:
         calls = [{"index": number} | call.as_json() for number, call in enumerate(choice.tool_calls)]
         return [*({"delta": {"tool_calls": [call]}} for call in calls), {"delta": {}}]
+
+    def _shown(self, message: Json) -> Json:
+        return {name: value for name, value in message.items() if name not in self._hidden}
 
     def _logprobs(self, shown: list[Json]) -> Json:
         return {} if self.request.top_logprobs is None else {"logprobs": {"content": shown, "refusal": None}}
@@ -126,23 +127,17 @@ class ChatCompletions(ChoicesDialect):
 def _message(message: _Message, place: str) -> Json:
     if message.audio or message.function_call:
         raise unsupported(f"{place}: `{'audio' if message.audio else 'function_call'}`", place)
-    role = "system" if message.role == "developer" else message.role
-    plain: Json = {"role": role, "content": text_of(message.content or message.refusal, f"{place}.content")}
-    if message.name:
-        plain["name"] = message.name
-    if role == "tool":
+    content, place = message.content or message.refusal, f"{place}.content"
+    if message.role in ("system", "developer"):
+        plain = system_message(content, place)
+    elif message.role == "assistant":
+        calls = [tool_call(one.id or "", one.function.name, one.function.arguments) for one in message.tool_calls or ()]
+        plain = assistant_message(text_of(content, place), message.reasoning_content or message.reasoning or "", calls)
+    else:
+        plain = {"role": message.role, "content": text_of(content, place)}
+    if message.role == "tool":
         plain["tool_call_id"] = message.tool_call_id or ""
-    if role == "assistant" and (reasoning := message.reasoning_content or message.reasoning):
-        plain["reasoning_content"] = reasoning
-    if role == "assistant" and message.tool_calls:
-        plain["tool_calls"] = [_tool_call(call) for call in message.tool_calls]
-    return plain
-
-
-def _tool_call(call: _ToolCall) -> Json:
-    arguments = call.function.arguments
-    text = arguments if isinstance(arguments, str) else orjson.dumps(arguments or {}).decode()
-    return ToolCall(call.id or "", call.function.name, text).as_json()
+    return plain | ({"name": message.name} if message.name else {})
 
 
 def _tool(tool: _Tool, place: str) -> Json:
@@ -158,13 +153,3 @@ def _tool_choice(choice: Any) -> tuple[Literal["auto", "none", "required"], str 
         return choice or "auto", None
     named = validated(_Tool, choice, "tool_choice")
     return "required", _tool(named, "tool_choice")["function"]["name"]
-
-
-def _schema(response_format: _ResponseFormat | None) -> Json | None:
-    if not response_format or response_format.type == "text":
-        return None
-    if response_format.type == "json_object":
-        return {"type": "object"}
-    if not response_format.json_schema:
-        raise ApiError("response_format.json_schema: Field required.", param="response_format.json_schema")
-    return response_format.json_schema.definition or {"type": "object"}

@@ -6,10 +6,9 @@ from typing import Any
 from rollmesh.json_types import Json
 from rollmesh_gateway.calls.types import Choice, Delta, Reply
 from rollmesh_gateway.http.dialects.base import TopLogprobs, given, refuse_given, validated
-from rollmesh_gateway.http.dialects.openai import ChoicesBody, ChoicesDialect
+from rollmesh_gateway.http.dialects.openai import SAMPLING_OPTIONS, ChoicesBody, ChoicesDialect
+from rollmesh_gateway.http.dialects.vllm_parameters import read_vllm_parameters
 from rollmesh_gateway.http.errors import ApiError, unsupported
-
-_HOSTED_OPTIONS = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 
 
 class _Body(ChoicesBody):
@@ -22,14 +21,15 @@ class Completions(ChoicesDialect):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, raw: Json) -> None:
-        refuse_given(raw, "echo", "suffix")
+        refuse_given(raw, "suffix")
         body = validated(_Body, raw)
         super().__init__(body)
         if (body.best_of or 1) > self.request.n:
             raise unsupported("`best_of`", "best_of")
         self.request.prompt = _prompt(body.prompt)
         self.request.top_logprobs = body.logprobs
-        self.request.hosted_options = given(raw, *_HOSTED_OPTIONS)
+        self.request.hosted_options = given(raw, *SAMPLING_OPTIONS, "response_format")
+        read_vllm_parameters(raw, self.request)
         self._offsets: Counter[int] = Counter()
 
     def whole(self, reply: Reply) -> Json:

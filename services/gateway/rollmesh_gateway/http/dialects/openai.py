@@ -3,14 +3,16 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from rollmesh.json_types import Json
 from rollmesh_gateway.calls.types import Choice, Delta, Reply, Request
 from rollmesh_gateway.http.dialects.base import ChoiceCount, ModelName, Stops, TokenLimit, event
 from rollmesh_gateway.http.errors import ApiError
 
+SAMPLING_OPTIONS = ("temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -27,6 +29,20 @@ def model_list(names: Iterable[str]) -> Json:
     return {"object": "list", "data": [model_entry(name) for name in names]}
 
 
+def effort_variables(effort: Any) -> Json:
+    """Templates agree on how reasoning is turned off. Each has levels of its own, and many refuse any other."""
+    return {"enable_thinking": False} if effort == "none" else {}
+
+
+class _Schema(BaseModel):
+    definition: Json = Field(default={}, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
@@ -38,6 +54,7 @@ class ChoicesBody(BaseModel):
     n: ChoiceCount | None = None
     max_tokens: TokenLimit | None = None
     stop: Stops = []
+    response_format: _ResponseFormat | None = None
     return_token_ids: bool | None = None
 
 
@@ -55,6 +72,7 @@ class ChoicesDialect(ABC):
             n=body.n or 1,
             max_tokens=body.max_tokens,
             stop=[stop for stop in body.stop if stop],
+            json_schema=_schema(body.response_format),
         )
         self._usage_chunk = bool(body.stream_options and body.stream_options.include_usage)
         self._token_ids = body.return_token_ids is not False
@@ -117,6 +135,16 @@ class ChoicesDialect(ABC):
 
     def _prompt_ids(self, reply: Reply) -> Json:
         return {"prompt_token_ids": reply.prompt_ids} if self._token_ids and reply.prompt_ids is not None else {}
+
+
+def _schema(response_format: _ResponseFormat | None) -> Json | None:
+    if not response_format or response_format.type == "text":
+        return None
+    if response_format.type == "json_object":
+        return {"type": "object"}
+    if not response_format.json_schema:
+        raise ApiError("response_format.json_schema: Field required.", param="response_format.json_schema")
+    return response_format.json_schema.definition or {"type": "object"}
 
 
 def _usage(reply: Reply) -> Json:

@@ -9,6 +9,7 @@ from rollmesh.records.delta import whole_conversations
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FINISHED, Call
 from rollmesh_gateway.calls.types import Delta, Reply, ToolCall
 from rollmesh_gateway.http.dialects.base import event
+from rollmesh_gateway.http.dialects.conversation import canonical, system_message
 from rollmesh_gateway.http.dialects.openai import error_body
 from rollmesh_gateway.http.dialects.responses.request import read_request
 from rollmesh_gateway.http.errors import ApiError
@@ -23,9 +24,9 @@ class Responses:
     def __init__(self, raw: Json) -> None:
         body, self.request = read_request(raw)
         self.previous_id = body.previous_response_id
-        self._instructed = bool(body.instructions)
-        if body.instructions:
-            self.request.messages.insert(0, {"role": "system", "content": body.instructions})
+        self._instructions, self._items = system_message(body.instructions, "instructions"), self.request.messages
+        if not self.previous_id:
+            self.request.messages = canonical([self._instructions, *self._items], "input")
         self._echo = {
             "object": "response",
             "created_at": int(time.time()),
@@ -52,7 +53,7 @@ class Responses:
                 earlier = whole_conversations(records[: record.call_index + 1])[-1]
                 history = earlier.messages[self.previous_id == names[0] :]
                 reply = earlier.reply | {"content": earlier.reply["content"] or ""}
-                self.request.messages[self._instructed : self._instructed] = [*history, reply]
+                self.request.messages = canonical([self._instructions, *history, reply, *self._items], "input")
                 self.request.size += sum(record.ByteSize() for record in records)
                 return
         message = "The previous response was not found. Only those of the same attempt can be continued."
@@ -94,7 +95,7 @@ class Responses:
         return event(body["error"] | body | {"type": "error", "sequence_number": self._sequence}, "error")
 
     def _response(self, reply: Reply, status: str, output: list[Json]) -> Json:
-        name = (_INSTRUCTED if self._instructed else _PLAIN) + reply.id
+        name = (_INSTRUCTED if self._instructions["content"] else _PLAIN) + reply.id
         return {"id": name, "status": status, "output": output, "incomplete_details": None, "usage": None} | self._echo
 
     def _finished(self, reply: Reply, output: list[Json]) -> Json:

@@ -5,9 +5,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from rollmesh.json_types import Json
-from rollmesh_gateway.calls.types import Request, ToolCall
+from rollmesh_gateway.calls.types import Request
 from rollmesh_gateway.http.dialects.base import (
     ModelName,
+    Stops,
     TokenLimit,
     choose_tool,
     function_tool,
@@ -16,7 +17,12 @@ from rollmesh_gateway.http.dialects.base import (
     text_of,
     validated,
 )
+from rollmesh_gateway.http.dialects.conversation import assistant_message, system_message, tool_call
+from rollmesh_gateway.http.dialects.openai import SAMPLING_OPTIONS, effort_variables
+from rollmesh_gateway.http.dialects.vllm_parameters import read_vllm_parameters
 from rollmesh_gateway.http.errors import ApiError, unsupported
+
+_LOGPROBS = "message.output_text.logprobs"
 
 
 class _Item(BaseModel):
@@ -71,12 +77,20 @@ class Body(BaseModel):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
+    include: list[str] | None = None
+    include_reasoning: bool | None = None
+    stop: Stops = []
 
 
 def read_request(raw: Json) -> tuple[Body, Request]:
-    """The request's messages are its `input` alone, without instructions or an earlier response."""
-    refuse_given(raw, "background", "conversation", "prompt", "top_logprobs")
+    """The request's messages are the items of its `input` alone, without instructions or an earlier response."""
+    refuse_given(raw, "background", "conversation", "prompt", "top_logprobs", "moderation")
     body = validated(Body, raw)
+    if _LOGPROBS in (body.include or ()):
+        raise unsupported(f"`{_LOGPROBS}` in `include`", "include")
+    if body.include_reasoning is False:
+        raise unsupported("`include_reasoning: false`", "include_reasoning")
+    effort = reasoning.get("effort") if isinstance(reasoning := raw.get("reasoning"), dict) else None
     text_format = (body.text and body.text.format) or _Format()
     request = Request(
         model=body.model or "",
@@ -86,8 +100,11 @@ def read_request(raw: Json) -> tuple[Body, Request]:
         json_schema=None if text_format.type == "text" else text_format.definition or {"type": "object"},
         stream=bool(body.stream),
         max_tokens=body.max_output_tokens,
-        hosted_options=_hosted_options(raw, text_format),
+        stop=[stop for stop in body.stop if stop],
+        template_kwargs=effort_variables(effort),
+        hosted_options=_hosted_options(raw, text_format) | ({"reasoning_effort": effort} if effort else {}),
     )
+    read_vllm_parameters(raw, request)
     if not request.messages and not body.previous_response_id:
         raise ApiError("input: Field required.", param="input")
     if body.tool_choice in (None, "auto", "none", "required"):
@@ -99,9 +116,7 @@ def read_request(raw: Json) -> tuple[Body, Request]:
 
 
 def _hosted_options(raw: Json, text_format: _Format) -> Json:
-    options = given(raw, "temperature", "top_p")
-    if isinstance(reasoning := raw.get("reasoning"), dict) and reasoning.get("effort"):
-        options["reasoning_effort"] = reasoning["effort"]
+    options = given(raw, *SAMPLING_OPTIONS)
     if text_format.type == "json_object":
         options["response_format"] = {"type": "json_object"}
     elif text_format.type == "json_schema":
@@ -121,39 +136,26 @@ def _tool(tool: _Tool, place: str) -> Json:
 def _conversation(items: Any) -> list[Json]:
     if not isinstance(items, list):
         return [] if items is None else [{"role": "user", "content": text_of(items, "input")}]
-    messages: list[Json] = []
-    for number, item in enumerate(items):
-        _add_item(messages, item, f"input.{number}")
-    return messages
+    return [message for number, item in enumerate(items) if (message := _message(item, f"input.{number}"))]
 
 
-def _add_item(messages: list[Json], item: Any, place: str) -> None:
+def _message(item: Any, place: str) -> Json | None:
     match validated(_Item, item, place).type:
         case "message":
             message = validated(_Message, item, place)
-            text = text_of(message.content, f"{place}.content")
-            if message.role == "assistant":
-                _assistant_turn(messages, without="content")["content"] = text
-            else:
-                messages.append({"role": "user" if message.role == "user" else "system", "content": text})
+            if message.role in ("system", "developer"):
+                return system_message(message.content, f"{place}.content")
+            return {"role": message.role, "content": text_of(message.content, f"{place}.content")}
         case "reasoning":
             reasoning = validated(_Reasoning, item, place)
-            if text := text_of(reasoning.content or reasoning.summary, f"{place}.content"):
-                messages.append({"role": "assistant", "content": "", "reasoning_content": text})
+            text = text_of(reasoning.content or reasoning.summary, f"{place}.content")
+            return assistant_message(reasoning=text) if text else None
         case "function_call":
             call = validated(_FunctionCall, item, place)
-            calls = _assistant_turn(messages).setdefault("tool_calls", [])
-            calls.append(ToolCall(call.call_id, call.name, call.arguments).as_json())
+            return assistant_message(calls=[tool_call(call.call_id, call.name, call.arguments)])
         case "function_call_output":
             result = validated(_FunctionOutput, item, place)
             text = text_of(result.output, f"{place}.output")
-            messages.append({"role": "tool", "content": text, "tool_call_id": result.call_id})
+            return {"role": "tool", "content": text, "tool_call_id": result.call_id}
         case other:
             raise unsupported(f"{place}: An item of type `{other}`", place)
-
-
-def _assistant_turn(messages: list[Json], without: str = "") -> Json:
-    """One reply comes back as several items: its reasoning, its text, and each call."""
-    if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(without):
-        messages.append({"role": "assistant", "content": ""})
-    return messages[-1]

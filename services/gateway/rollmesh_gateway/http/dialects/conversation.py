@@ -1,0 +1,65 @@
+"""The rules by which every dialect arrives at the same messages for the same conversation."""
+
+import json
+import re
+from typing import Any
+
+from rollmesh.json_types import Json
+from rollmesh_gateway.calls.types import ToolCall
+from rollmesh_gateway.http.dialects.base import part_texts
+from rollmesh_gateway.http.errors import ApiError
+
+# Some clients begin the system prompt with a hash of the request, which would leave no prefix to share.
+_BILLING_LINES = re.compile(r"(?:x-anthropic-billing-header:.*\n?)+", re.IGNORECASE)
+
+
+def system_message(content: Any, place: str) -> Json:
+    kept = []
+    for text in part_texts(content, place):
+        billing = _BILLING_LINES.match(text)
+        if not billing or (text := text[billing.end() :]):
+            kept.append(text)
+    return {"role": "system", "content": "\n".join(kept)}
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Json:
+    """Arguments that are not text are spaced as the gateway's own replies are."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
+    return ToolCall(call_id, name, text).as_json()
+
+
+def assistant_message(content: str = "", reasoning: str = "", calls: list[Json] | None = None) -> Json:
+    extras = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": "assistant", "content": content} | {name: value for name, value in extras.items() if value}
+
+
+def canonical(messages: list[Json], param: str) -> list[Json]:
+    """Without empty system messages, which two APIs cannot tell from none, and with each reply as one message."""
+    turns: list[list[Json]] = []
+    calls_follow = False
+    for message in reversed([one for one in messages if one["content"] or one["role"] != "system"]):
+        if turns and _is_same_reply(message, turns[-1][-1], calls_follow):
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+            calls_follow = False
+        calls_follow = not message["content"] and (calls_follow or "tool_calls" in message)
+    if not turns:
+        raise ApiError(f"{param}: At least one message is required.", param=param)
+    return [turn[0] if len(turn) == 1 else _joined(turn[::-1]) for turn in reversed(turns)]
+
+
+def _is_same_reply(message: Json, following: Json, calls_follow: bool) -> bool:
+    """Responses gives a reply's reasoning, its text and each call as items of their own, and marks no reply's end."""
+    if not message["role"] == following["role"] == "assistant" or message.get("name") != following.get("name"):
+        return False
+    return calls_follow or "tool_calls" in message or not message["content"]
+
+
+def _joined(pieces: list[Json]) -> Json:
+    def text(field: str) -> str:
+        return "\n".join(piece[field] for piece in pieces if piece.get(field))
+
+    calls = [call for piece in pieces for call in piece.get("tool_calls", ())]
+    speaker = {"name": pieces[0]["name"]} if "name" in pieces[0] else {}
+    return assistant_message(text("content"), text("reasoning_content"), calls) | speaker
