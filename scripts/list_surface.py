@@ -88,9 +88,9 @@ def metrics() -> Iterator[str]:
         for metric in (one for one in vars(service).values() if isinstance(one, MetricWrapperBase)):
             yield from series(next(iter(metric.describe())), metric._labelnames)
     progress = Progress()
-    progress.now.validations.add(split="any", reward=0)
+    progress.now.validations.add(split="any", reward=0, rollouts=1)
     line = RunFolder(ROOT / "tests/fixtures/format-1").lines("metrics.jsonl")[-1]
-    progress.now.metrics_json = json.dumps(line | dict.fromkeys(learner_metrics.OF_LAST_STEP, 0))
+    progress.now.metrics_json = json.dumps(line | dict.fromkeys([*learner_metrics.OF_LAST_STEP, "counted"], 0))
     for family in learner_metrics.FromProgress(progress).collect():
         yield from series(family, family._labelnames)
 

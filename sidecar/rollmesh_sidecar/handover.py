@@ -3,8 +3,11 @@
 import base64
 import io
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
+
+from rollmesh import limits
 
 SECRETS = Path("/run/rollmesh/secrets")
 """Seen by Envoy and the sidecar alone, as SOCKETS is."""
@@ -21,6 +24,10 @@ OUTPUT = RESULT / "output"
 
 _PART = "files."
 _REPORT = b"rollmesh-output:"
+_COMPRESSED, _TOO_LARGE = b"zlib:", b"too-large"
+# In base64 this stays under the 10 MiB at which a kubelet rotates a log.
+_MOST_COMPRESSED_BYTES = 7 * limits.MIB
+_OUTAGE = "\nrollmesh-outage:"
 
 
 def pack(files: Mapping[str, bytes], part_bytes: int) -> list[tuple[str, bytes]]:
@@ -41,11 +48,36 @@ def unpack(parts: Path, into: Path) -> None:
 
 def report(output: bytes) -> bytes:
     """The line with which a sidecar ends, once every span is stored."""
-    return b"\n" + _REPORT + base64.b64encode(output) + b".\n"
+    return b"\n" + _REPORT + _encoded(output) + b".\n"
 
 
 def reported_output(log: bytes) -> bytes | None:
     """The output in a sidecar's log, or None if the sidecar did not get as far as its report."""
     _, mark, rest = log.rpartition(b"\n" + _REPORT)
     line = rest.partition(b"\n")[0]
-    return base64.b64decode(line[:-1]) if mark and line.endswith(b".") else None
+    return _decoded(line[:-1]) if mark and line.endswith(b".") else None
+
+
+def _encoded(output: bytes) -> bytes:
+    """JSON's escapes can swell an output that is within its limit to more than a log holds. They compress well."""
+    if len(output) <= limits.OUTPUT_BYTES:
+        return base64.b64encode(output)
+    compressed = zlib.compress(output)
+    return _COMPRESSED + base64.b64encode(compressed) if len(compressed) <= _MOST_COMPRESSED_BYTES else _TOO_LARGE
+
+
+def _decoded(text: bytes) -> bytes:
+    if text == _TOO_LARGE:
+        return bytes(limits.RETURNED_BYTES + 1)
+    if text.startswith(_COMPRESSED):
+        return zlib.decompress(base64.b64decode(text.removeprefix(_COMPRESSED)))
+    return base64.b64decode(text)
+
+
+def report_outage(why: str) -> str:
+    """A line for a wait that the runner could not see, and so did not stop the agent's clock for."""
+    return _OUTAGE + why
+
+
+def reported_outage(log: bytes) -> str:
+    return log.decode(errors="replace").partition(_OUTAGE)[2].partition("\n")[0]

@@ -26,7 +26,7 @@ async def serving(settings: SidecarSettings) -> AsyncIterator[Relay]:
         relay, posts = Relay(settings, scheduler), Posts(scheduler)
         trusted = [
             Service(spans.TRACE_SERVICE, relay, {"Export": None}),
-            Service(_SERVICES["RelayService"], relay, {"Flush": None}),
+            Service(_SERVICES["RelayService"], relay, {"Flush": None, "Ping": None}),
         ]
         from_agents = [
             Service(spans.TRACE_SERVICE, posts, {"Export": None}),

@@ -6,11 +6,14 @@ import os
 import shutil
 import stat
 import sys
+import time
 from importlib import resources
 from pathlib import Path
 
 from rollmesh import limits
 from rollmesh.rpc.client import Peer, connect
+from rollmesh.rpc.health import answers
+from rollmesh.runtime.outages import Outages
 from rollmesh.runtime.processes import run_service
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy.process import is_ready
@@ -19,6 +22,8 @@ from rollmesh_sidecar.settings import SidecarSettings
 
 log = logging.getLogger("rollmesh_sidecar.pod")
 _STATIC_PROGRAMS = {"tini": "/usr/bin/tini-static", "busybox": "/bin/busybox"}
+# Long, since an agent that hogs its node slows this container too, and must not get a retry for that.
+_PATIENCE_SECONDS = 5
 
 
 async def run() -> None:
@@ -27,13 +32,23 @@ async def run() -> None:
         if not handover.READY.exists():
             await _prepare(settings)
             handover.READY.touch()
+        outages, started = Outages(_PATIENCE_SECONDS), time.monotonic()
         try:
-            await asyncio.Event().wait()
+            await outages.watch("Envoy", lambda: _envoy_is_ready(settings))
         except asyncio.CancelledError:
             # Kubernetes stops this container after the agent's and before Envoy's, and kills it if this takes too long.
-            await relay.flush()
+            await asyncio.gather(
+                _tell_outage(settings, outages.seconds_between(started, time.monotonic())), relay.flush()
+            )
             sys.stdout.buffer.write(handover.report(read_output(handover.OUTPUT)))
             raise
+
+
+async def _tell_outage(settings: SidecarSettings, envoy_away: float) -> None:
+    """At once, since the flush may never end."""
+    if envoy_away or not await answers(settings.gateway, _PATIENCE_SECONDS):
+        why = f"its Envoy did not answer for {envoy_away:.0f} s" if envoy_away else "it could not reach the gateway"
+        print(handover.report_outage(why), flush=True)
 
 
 async def _prepare(settings: SidecarSettings) -> None:
@@ -45,9 +60,13 @@ async def _prepare(settings: SidecarSettings) -> None:
     await _reach("scheduler", settings.scheduler)
     await _reach("gateway", settings.gateway)
     log.info("waiting for Envoy")
+    await _envoy_is_ready(settings)
+    log.info("ready")
+
+
+async def _envoy_is_ready(settings: SidecarSettings) -> None:
     while not await is_ready(settings):
         await asyncio.sleep(0.02)
-    log.info("ready")
 
 
 async def _reach(service: str, peer: Peer) -> None:
@@ -66,7 +85,7 @@ def read_output(file: Path) -> bytes:
         os.close(descriptor)
         return b""
     with open(descriptor, "rb") as stream:
-        return stream.read(limits.OUTPUT_BYTES + 1)
+        return stream.read(limits.RETURNED_BYTES + 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Carries Envoy's spans to the scheduler. Envoy never sends a span twice, so the retrying is done here."""
 
 import asyncio
+import contextlib
 import secrets
 from typing import Any
 
@@ -13,7 +14,7 @@ from rollmesh.rpc.credentials import AttemptClaims, Role
 from rollmesh.rpc.server import Context
 from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
-from rollmesh_sidecar.envoy.process import http_get
+from rollmesh_sidecar.envoy.process import http_get, is_ready
 from rollmesh_sidecar.settings import EVENT_PATH, SidecarSettings
 
 # Of Envoy's dozen standard tags, only these tell anything here.
@@ -63,19 +64,31 @@ class Relay:
             raise RefusalError(grpc.StatusCode.UNAVAILABLE, "Envoy is not listening") from error
         return sidecar_pb2.FlushResponse()
 
+    async def Ping(self, request: sidecar_pb2.PingRequest, context: Context) -> sidecar_pb2.PingResponse:
+        if not await is_ready(self._settings):
+            raise RefusalError(grpc.StatusCode.UNAVAILABLE, "Envoy is not ready")
+        if request.to_gateway:
+            with contextlib.suppress(OSError):
+                await self._get("/v1/models")
+        return sidecar_pb2.PingResponse()
+
     async def flush(self) -> None:
         """Envoy cannot be told to flush. But it exports in order, so a request of our own marks the end."""
         path = f"/{secrets.token_hex(8)}{EVENT_PATH}"
-        claims = AttemptClaims(secrets.token_hex(16), secrets.token_hex(8), "flush", 0, False, 0)
         seen = self._markers[path] = asyncio.Event()
         try:
-            connection = await asyncio.open_connection("127.0.0.1", self._settings.port)
-            await http_get(connection, path, f"rm_{Role.AGENT}_{claims.encode()}_unsigned")
+            await self._get(path)
             await seen.wait()
         finally:
             del self._markers[path]
         self._send()
         await asyncio.gather(*map(asyncio.shield, self._sending))
+
+    async def _get(self, path: str) -> None:
+        """A request through Envoy, which is refused, in a trace that is no attempt's."""
+        claims = AttemptClaims(secrets.token_hex(16), secrets.token_hex(8), "flush", 0, False, 0)
+        connection = await asyncio.open_connection("127.0.0.1", self._settings.port)
+        await http_get(connection, path, f"rm_{Role.AGENT}_{claims.encode()}_unsigned")
 
 
 def _is_stored_event(span: Span) -> bool:

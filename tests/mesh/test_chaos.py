@@ -3,25 +3,39 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.chaos import VICTIMS, Chaos, violations
+from tests.support import isolation
+from tests.support.chaos import FREEZES, KILLS, NEEDING_ISOLATION, run_chaos
+from tests.support.chaos_checker import violations
+from tests.support.postgres import MISSING
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def history(tmp_path_factory):
-    return Chaos(tmp_path_factory.mktemp("chaos"), seed=1).run(kills=len(VICTIMS))
+def history():
+    return run_chaos(1, KILLS, len(KILLS))
 
 
 def test_nothing_is_lost_when_every_kind_of_process_is_killed(history):
-    assert set(history.kills) == set(VICTIMS)
+    assert set(history.faults) == set(KILLS)
     assert history.acknowledged
     assert violations(history) == []
 
 
-def test_nothing_is_lost_on_postgres_when_it_is_killed_too(tmp_path, postgres_server):
-    history = Chaos(tmp_path, seed=2, postgres=postgres_server).run(kills=len(VICTIMS) + 1)
-    assert history.kills["database"] == 1
+def test_nothing_is_lost_on_postgres_when_it_is_killed_too():
+    if MISSING:
+        pytest.skip(MISSING)
+    history = run_chaos(2, [*KILLS, "kill database"], len(KILLS) + 1, on_postgres=True)
+    assert history.faults["kill database"] == 1
+    assert violations(history) == []
+
+
+def test_no_agent_is_blamed_for_a_freeze_a_lost_network_or_a_full_disk():
+    if obstacle := isolation.obstacle():
+        pytest.skip(obstacle)
+    kinds = [*FREEZES, *NEEDING_ISOLATION]
+    history = isolation.isolated(run_chaos, 3, kinds, len(kinds))
+    assert set(history.faults) == set(kinds)
     assert violations(history) == []
 
 
@@ -36,6 +50,7 @@ DAMAGE = {
     "each step once": lambda h: h.metrics.append(h.metrics[0]),
     "neither whole": lambda h: h.calls.clear(),
     "do not add up": lambda h: changed(h, lambda one: one.step == 2, reward=0.0),
+    "innocent": lambda h: changed(h, lambda one: one.step == 2, fault="agent", error="it ran out of time"),
     "process left": lambda h: h.processes_left.append("envoy"),
 }
 

@@ -1,30 +1,40 @@
-"""Kills a run's processes at random, and then checks the run through its public API alone."""
+"""Kills and freezes a run's processes, drops its gateway's network and fills its disk, all at random."""
 
 import contextlib
+import json
 import random
+import tempfile
 import time
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field
-from statistics import fmean
+from collections import Counter
 
 import psutil
 
 from rollmesh import Client, RollmeshError
+from tests.support.chaos_checker import GROUP_SIZE, TASKS_PER_STEP, History
+from tests.support.isolation import disk_full, mount_small_disk, packets_dropped
+from tests.support.postgres import postgres
 from tests.support.project import Project, wait_until
 
-VICTIMS = ["gateway", "scheduler", "runner", "envoy", "sidecar", "learner", "agent", "supervisor"]
-TASKS_PER_STEP, GROUP_SIZE = 2, 3
+_SERVICES = ["gateway", "scheduler", "runner", "envoy", "sidecar", "learner"]
+KILLS = [f"kill {name}" for name in (*_SERVICES, "agent", "supervisor")]
+FREEZES = [f"freeze {name}" for name in _SERVICES]
+NEEDING_ISOLATION = ["drop network", "fill disk"]
 FINAL = ("SUCCEEDED", "FAILED", "CANCELLED")
+# A fault that lasts is over sooner or later than each of an agent's patience, its time limit and its lease.
+_TIMEOUT, _LEASE, _SHORTEST_FAULT, _LONGEST_FAULT = 4, 5, 0.5, 7
 
-# The agent does not retry, so every fault of the mesh reaches it. Its name lets the chaos find it.
+# The agent does not retry, so every fault of the mesh reaches it, and on odd tasks it hangs up after 3 seconds.
+# Its name lets the chaos find it.
 AGENT = """
-import ctypes, random, time
-from sdk import chat
+import ctypes, random, socket, time
+from sdk import chat, post
 
 def run(task):
-    ctypes.CDLL(None).prctl(15, b"chaos-agent")
+    ctypes.CDLL(None).prctl(15, b"chaos-%d" % task["n"])
+    socket.setdefaulttimeout(3 if task["n"] % 2 else None)
     first = chat(task["question"])
     time.sleep(random.random() / 4)
+    post("note", first)
     return [task["n"], first, chat(first)]
 """
 GRADER = """
@@ -34,50 +44,22 @@ def score(task, output, rollout):
 """
 
 
-@dataclass
-class History:
-    """What can be known of a finished run from outside."""
-
-    acknowledged: dict = field(default_factory=dict)
-    """Each rollout that the API ever showed as final, as it was shown."""
-    rollouts: list = field(default_factory=list)
-    calls: Counter = field(default_factory=Counter)
-    metrics: list = field(default_factory=list)
-    steps: int = 0
-    kills: Counter = field(default_factory=Counter)
-    processes_left: list = field(default_factory=list)
+def run_chaos(seed, kinds, count, on_postgres=False):
+    """The history of a run that met so many faults. Some kinds need this to be called through `isolated`."""
+    with tempfile.TemporaryDirectory() as folder, postgres() if on_postgres else contextlib.nullcontext() as server:
+        chaos = Chaos(folder, seed, server)
+        with mount_small_disk(chaos.project.run.parent) if "fill disk" in kinds else contextlib.nullcontext():
+            return chaos.run(kinds, count)
 
 
-def violations(history):
-    """Every broken promise, as a sentence."""
-    found = [f"process left: {process}" for process in history.processes_left]
-    now = {rollout.id: rollout for rollout in history.rollouts}
-    for name, then in history.acknowledged.items():
-        if name not in now or (now[name].state, now[name].reward) != (then.state, then.reward):
-            found.append(f"acknowledged result lost: {name}")
-    consumed = [rollout for rollout in history.rollouts if rollout.split == "train" and rollout.step is not None]
-    times = Counter(rollout.task_index for rollout in consumed)
-    for task in sorted({*range(history.steps * TASKS_PER_STEP), *times}):
-        if times[task] != GROUP_SIZE:
-            found.append(f"task {task} {'skipped' if times[task] < GROUP_SIZE else 'trained twice'}")
-    if [line["step"] for line in history.metrics] != list(range(1, history.steps + 1)):
-        found.append("metrics.jsonl does not have each step once")
-    rewards = defaultdict(list)
-    for rollout in consumed:
-        if rollout.state == "SUCCEEDED" and rollout.reward is not None and history.calls[rollout.id] == 2:
-            rewards[rollout.step].append(rollout.reward)
-        elif "SIGKILL" not in (rollout.error or "") or rollout.reward is not None:
-            found.append(f"{rollout.id} is neither whole nor an agent that was killed: {rollout.error}")
-    for line in history.metrics:
-        if abs((line["reward"] or 0) - fmean(rewards[line["step"]] or [0])) > 1e-9:
-            found.append(f"step {line['step']} reports a reward that its rollouts do not add up to")
-    return found
+def gateway_port(project):
+    return int(json.loads((project.run / "endpoints.json").read_text())["gateway"].rpartition(":")[2])
 
 
 class Chaos:
-    def __init__(self, folder, seed, postgres=None):
+    def __init__(self, folder, seed, server=None):
         self._dice = random.Random(seed)
-        self._postgres = postgres
+        self._postgres = server
         self._stack = contextlib.ExitStack()
         self.history = History()
         self.project = Project(
@@ -85,24 +67,26 @@ class Chaos:
             AGENT,
             GRADER,
             train_tasks=20_000,
+            agent={"entry": "agent:run", "timeout": _TIMEOUT},
+            grader={"entry": "grader:score", "on_error": "worst"},
             train={"tasks_per_step": TASKS_PER_STEP, "group_size": GROUP_SIZE, "shuffle": False, "max_staleness": 1},
             run={"dir": "runs/test", "checkpoint_every": 3},
-            mesh={"database": postgres and postgres.url, "lease_seconds": 5, "max_attempts": 100, "max_restarts": 100},
+            mesh={"database": server and server.url, "lease_seconds": _LEASE, "max_attempts": 100, "max_restarts": 100},
         )
 
-    def run(self, kills):
-        """Each round kills every kind of process once, in a random order."""
-        kinds = VICTIMS + ["database"] * bool(self._postgres)
-        victims = [kind for _ in range(kills) for kind in self._dice.sample(kinds, len(kinds))][:kills]
+    def run(self, kinds, count):
+        """Each round has every kind of fault once, in a random order."""
+        faults = [kind for _ in range(count) for kind in self._dice.sample(kinds, len(kinds))][:count]
         with self._stack:
             self._start()
-            for count, victim in enumerate(victims):
-                # The other kills land wherever the mesh is, which is often in the middle of a recovery.
-                if count % 3 == 0:
+            for number, fault in enumerate(faults):
+                # The other faults land wherever the mesh is, which is often in the middle of a recovery.
+                if number % 3 == 0:
                     self._wait_for_a_step()
                 time.sleep(self._dice.random() * 0.7)
                 self._observe()
-                self._kill(victim)
+                self._inflict(fault)
+                self.history.faults[fault] += 1
             self._wait_for_a_step()
         return self._finish()
 
@@ -129,6 +113,34 @@ class Chaos:
                     if rollout.state in FINAL:
                         self.history.acknowledged.setdefault(rollout.id, rollout)
 
+    def _inflict(self, fault):
+        verb, victim = fault.split()
+        if verb == "kill":
+            self._kill(victim)
+            return
+        with self._lasting(verb, victim):
+            time.sleep(self._dice.uniform(_SHORTEST_FAULT, _LONGEST_FAULT))
+
+    def _lasting(self, verb, victim):
+        if verb == "freeze":
+            return self._frozen(victim)
+        # A trainer that is only starting picks its ports anew, and rightly refuses a full disk.
+        self._wait_for_a_step()
+        if verb == "fill":
+            return disk_full(self.project.run.parent)
+        return packets_dropped(gateway_port(self.project))
+
+    @contextlib.contextmanager
+    def _frozen(self, victim):
+        process = wait_until(lambda: self._alive() and self.project.service(victim), f"the {victim}")
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.suspend()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
     def _kill(self, victim):
         if victim == "database":
             self._postgres.crash()
@@ -139,12 +151,12 @@ class Chaos:
             self._start()
         else:
             wait_until(lambda: self._alive() and self._try_to_kill(victim), f"the {victim}")
-        self.history.kills[victim] += 1
 
     def _try_to_kill(self, victim):
         with contextlib.suppress(psutil.Error):
             if victim == "agent":
-                found = next((one for one in self.project.processes() if one.name() == "chaos-agent"), None)
+                found = next((one for one in self.project.processes() if one.name().startswith("chaos-")), None)
+                self.history.killed_agents.update([int(found.name().removeprefix("chaos-"))] if found else [])
             else:
                 found = self.project.service(victim)
             if found:

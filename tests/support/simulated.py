@@ -20,6 +20,7 @@ from rollmesh_learner import main as learner
 from rollmesh_learner.algorithm.types import Update
 from rollmesh_learner.backends.dummy import DummyBackend
 from rollmesh_runner.attempt import AttemptRunner
+from rollmesh_runner.clock import MeshWatch
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.base import AgentResult, agent_failure
 from rollmesh_runner.leasing import Leasing
@@ -70,6 +71,12 @@ class SimulatedLauncher:
         self._http = http
         self._agent = agent
 
+    def adopted(self):
+        return ()
+
+    async def ping(self, to_gateway):
+        pass
+
     async def run(self, job, time_limit):
         async def play():
             try:
@@ -113,8 +120,10 @@ async def run_runner(mesh, agent):
         ):
             stub = SchedulerServiceStub(to_scheduler)
             launcher = SimulatedLauncher(http, agent)
-            attempts = AttemptRunner(mesh.config, stub, GatewayServiceStub(to_gateway), launcher, graders)
-            await Leasing("simulated", mesh.config.runner.concurrency, stub, attempts.run).run()
+            watch = MeshWatch(to_gateway, launcher.ping)
+            attempts = AttemptRunner(mesh.config, stub, GatewayServiceStub(to_gateway), launcher, graders, watch)
+            leasing = Leasing("simulated", mesh.config.runner.concurrency, stub, attempts.run, watch.outages)
+            await first_of(leasing.run(), watch.run())
 
 
 async def train(mesh, agent=Agent.play, backend=None, engine=None):

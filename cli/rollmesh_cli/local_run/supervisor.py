@@ -20,6 +20,7 @@ from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.rpc import logins
 from rollmesh.rpc.client import Peer, connect
 from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
+from rollmesh.run import disk
 from rollmesh.run.endpoints import published
 from rollmesh.runtime.context import SERVICES, authority
 from rollmesh.runtime.processes import ERROR_MARK, describe_exit, running
@@ -98,6 +99,12 @@ class Supervisor:
             status = await self._run_once(name, log, scratch)
             if name == "learner" and (status == 0 or (self.signal and status not in _DELIBERATE)):
                 return
+            if disk.is_full(self._folder.path):
+                self._display.warn(f"the {name} {describe_exit(status)}, and {disk.describe_full(self._folder.path)}")
+                if not await disk.wait_for_room(self._config):
+                    raise RollmeshError(f"{self._folder.path}: the disk stays full. Make room, then use --resume.")
+                self._starting |= name == "learner"
+                continue
             said = _tail(log, start)
             if status in _DELIBERATE and (mark := f"\n{ERROR_MARK}") in f"\n{said}":
                 raise _DELIBERATE[status](f"\n{said}".rpartition(mark)[2].strip())

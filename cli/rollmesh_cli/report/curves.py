@@ -43,7 +43,7 @@ class Curves:
 
     def partly_covered(self) -> list[tuple[str, int, int]]:
         """The splits whose means leave rollouts out, each with how many they cover in all, and of how many."""
-        sums = ((split, *map(sum, zip(*pairs, strict=True))) for split, pairs in self.coverage.items())
+        sums = ((split, sum(n for n, _ in pairs), sum(n for _, n in pairs)) for split, pairs in self.coverage.items())
         return [(split, covered, rollouts) for split, covered, rollouts in sums if covered < rollouts]
 
     def svg(self) -> Markup:

@@ -1,6 +1,8 @@
 """GatewayService: messages in, one call to a plain object, messages out."""
 
+import asyncio
 import secrets
+import time
 from collections.abc import Callable
 
 import grpc
@@ -40,6 +42,7 @@ class GatewayServicer(RecordsServicer):
         self._policy = policy
         self._weights = weights
         self._stop = stop
+        self._started = time.monotonic()
 
     async def ServeHttp(self, request: HttpBody, context: Context) -> None:
         writer = ResponseWriter(context)
@@ -68,6 +71,16 @@ class GatewayServicer(RecordsServicer):
             finish_reason=choice.finish_reason,
         )
 
+    async def DecodeCompletion(
+        self, request: pb.DecodeCompletionRequest, context: Context
+    ) -> pb.DecodeCompletionResponse:
+        check_own(context, [request.attempt_id])
+        calls, chain = await self._store.calls(request.attempt_id), list(request.call_indexes)
+        sampled = [call.call_index for call in calls if call.completion_ids and call.call_index in chain]
+        if not isinstance(self._policy, PolicyModel) or not chain or chain != sampled:
+            raise RefusalError(grpc.StatusCode.INVALID_ARGUMENT, "give records that the policy sampled, oldest first")
+        return await asyncio.to_thread(self._policy.decode_completion, calls, chain)
+
     async def CloseAttempt(self, request: pb.CloseAttemptRequest, context: Context) -> pb.CloseAttemptResponse:
         calls = await self._attempts.close(request.attempt_id)
         return pb.CloseAttemptResponse(
@@ -76,7 +89,11 @@ class GatewayServicer(RecordsServicer):
 
     async def GetHeldTime(self, request: pb.GetHeldTimeRequest, context: Context) -> pb.GetHeldTimeResponse:
         check_own(context, [request.attempt_id])
-        return pb.GetHeldTimeResponse(seconds=self._attempts.held_seconds(request.attempt_id))
+        held, now = self._attempts.held(request.attempt_id), time.monotonic()
+        idle = now - self._policy.sampled_at if isinstance(self._policy, PolicyModel) else 0
+        return pb.GetHeldTimeResponse(
+            seconds=held.seconds, stalled_seconds=min(held.unbroken_seconds, idle), uptime_seconds=now - self._started
+        )
 
     async def GetEngineUsage(self, request: pb.GetEngineUsageRequest, context: Context) -> pb.GetEngineUsageResponse:
         if not isinstance(self._policy, PolicyModel):

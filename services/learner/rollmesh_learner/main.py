@@ -30,7 +30,7 @@ from rollmesh_learner.reporting import prometheus
 from rollmesh_learner.reporting.exporters import open_exporters
 from rollmesh_learner.reporting.files import RunFiles
 from rollmesh_learner.reporting.progress import Progress
-from rollmesh_learner.reporting.stalls import report_stalls
+from rollmesh_learner.reporting.stalls import report_full_disk, report_stalls
 from rollmesh_learner.rollouts.client import RolloutClient
 from rollmesh_learner.rollouts.task_queue import TaskQueue
 from rollmesh_learner.run.checkpoints import Checkpoints
@@ -59,7 +59,7 @@ async def run(mesh: ServiceContext, training: bool = True, backend: Callable[[],
             rollouts = RolloutClient(folder.open(), SchedulerServiceStub(scheduler), GatewayServiceStub(gateway))
             work = _learn(mesh, folder, rollouts, backend, progress, controls, training)
             try:
-                await first_of(work, report_stalls(mesh, rollouts, progress))
+                await first_of(work, report_stalls(mesh, rollouts, progress), report_full_disk(folder.path, progress))
             except OSError as error:
                 raise RollmeshError(f"{error.filename or folder.path}: {error.strerror or error}") from error
             finally:
@@ -105,7 +105,7 @@ async def _learn(
                 stack.push_async_callback(backend.close)
                 if saved:
                     await backend.load(checkpoints.path(state.step))
-            files = stack.enter_context(contextlib.closing(RunFiles(folder, state.step)))
+            files = RunFiles(folder, state.step)
             for line in files.validations:
                 progress.validated(line)
             transports = stack.enter_context(open_transports(folder.path, backend, config.mesh.stream_weights))

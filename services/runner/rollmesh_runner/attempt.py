@@ -3,7 +3,6 @@
 import asyncio
 import json
 import logging
-import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +13,17 @@ from rollmesh.config import Config
 from rollmesh.datasets import hide
 from rollmesh.errors import UsageError, describe
 from rollmesh.graders import Transcript
-from rollmesh.records.calls import delivered, last_conversation, mesh_error, read_calls
+from rollmesh.graders.completion import TrainerState, TrainerTranscript
+from rollmesh.records.calls import delivered, last_conversation, read_calls
 from rollmesh.records.events import posted_reward
-from rollmesh.rpc.client import bearer, persist
+from rollmesh.rewards.faults import mesh_fault
+from rollmesh.rpc.client import persist
 from rollmesh.rpc.credentials import AttemptClaims
-from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc, scheduler_pb2_grpc
+from rollmesh.runtime.waiting import first_of
+from rollmesh.v1 import gateway_pb2_grpc, scheduler_pb2_grpc
 from rollmesh.v1 import scheduler_pb2 as pb
+from rollmesh_runner.clock import AgentClock, MeshAwayError, MeshWatch
+from rollmesh_runner.grading.completions import read_completion, read_trainer_state
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.agent_env import EnvTemplates
 from rollmesh_runner.launchers.base import (
@@ -35,6 +39,7 @@ from rollmesh_runner.telemetry.spans import AttemptTrace
 log = logging.getLogger(__name__)
 # The second is what a runner gets once its token is revoked, or the run has a new secret.
 _LEASE_IS_OVER = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED)
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.5, 8.0
 
 
 @dataclass
@@ -44,6 +49,7 @@ class AttemptRunner:
     gateway: gateway_pb2_grpc.GatewayServiceStub
     launcher: Launcher
     graders: Graders
+    mesh: MeshWatch
     on_result: Callable[[pb.Lease, pb.FinishAttemptRequest, pb.SealAttemptResponse], Awaitable[None]] | None = None
     """Is shown each sealed attempt and its result, just before the scheduler is."""
 
@@ -76,52 +82,65 @@ class AttemptRunner:
     ) -> pb.Result:
         """Fills in `report` and `sealed` on the way."""
         task = json.loads(lease.task_json)
+        await self._wait_for_the_mesh(lease)
+        clock = AgentClock(self.config, lease, self.gateway, self.mesh)
         with trace.span("agent"):
-            agent = await self._run_agent(lease, hide(task, self.config.data.hidden))
+            agent = await self._run_agent(lease, hide(task, self.config.data.hidden), clock)
         report.output_json, report.log = agent.output_json, agent.log
         if agent.failure.fault == pb.FAULT_INFRASTRUCTURE:
             return agent.failure
         request = pb.SealAttemptRequest(attempt_id=lease.attempt_id)
         sealed.CopyFrom(await persist(lambda: self.scheduler.SealAttempt(request)))
-        if sealed.mesh_error and (agent.failure.fault or not await self._only_others_failed(lease, sealed)):
-            return infrastructure_failure("mesh_error", sealed.mesh_error)
+        if fault := await self._mesh_fault(lease, agent.failure, sealed, clock):
+            return infrastructure_failure("mesh_error", fault)
         if agent.failure.fault:
             return agent.failure
         if posted := _last_event(sealed, "agent_output"):
             report.output_json = _posted_output(posted)
         if not self.config.grader:
             return _own_reward(sealed)
-        rollout = await self._for_graders(lease, sealed) if self.graders.needs_rollout else None
+        output = json.loads(report.output_json or "null")
+        rollout = await self._for_graders(lease, sealed, output) if self.graders.needs_rollout else None
         with trace.span("grader"):
-            grade = await self.graders.grade(task, json.loads(report.output_json or "null"), rollout)
-        return pb.Result(reward=grade.reward, reward_parts=grade.parts, cause=grade.cause, error=printable(grade.error))
+            grade = await self.graders.grade(task, output, rollout)
+        return pb.Result(
+            reward=grade.reward,
+            reward_parts=grade.parts,
+            cause=grade.cause,
+            error=printable(grade.error),
+            penalized=grade.penalized,
+        )
 
-    async def _only_others_failed(self, lease: pb.Lease, sealed: pb.SealAttemptResponse) -> bool:
-        """An agent may do without a judge and still be scored. One that lost the policy never had its chance."""
-        calls = (await read_calls(self.gateway, [lease.attempt_id], lease.sidecar_credential))[lease.attempt_id]
-        others = {call.span_id for call in calls if call.model in self.config.model.others}
-        return not mesh_error(calls, [span for span in sealed.call_spans if span.span_id not in others])
+    async def _wait_for_the_mesh(self, lease: pb.Lease) -> None:
+        """A mesh that has just failed a rollout, or is away, would use up its attempts in an instant."""
+        if lease.attempt_id not in self.launcher.adopted():
+            if retries := AttemptClaims.of(lease.agent_credential).number - 1:
+                await asyncio.sleep(min(_FIRST_BACK_OFF * 2 ** min(retries - 1, 16), _LONGEST_BACK_OFF))
+            await self.mesh.outages.until_all_answer()
 
-    async def _run_agent(self, lease: pb.Lease, task: dict[str, Any]) -> AgentResult:
+    async def _run_agent(self, lease: pb.Lease, task: dict[str, Any], clock: AgentClock) -> AgentResult:
         try:
             job = AgentSpec(lease.agent_credential, lease.sidecar_credential, task, self._templates.render(task))
         except UsageError as error:
             return AgentResult(agent_failure("bad_task", str(error)))
-        return await self.launcher.run(job, lambda: self._time_limit(lease))
+        try:
+            return await first_of(self.launcher.run(job, clock.run_out), clock.give_up())
+        except MeshAwayError as error:
+            return AgentResult(infrastructure_failure("mesh_away", str(error)))
 
-    async def _time_limit(self, lease: pb.Lease) -> None:
-        request, token = gateway_pb2.GetHeldTimeRequest(attempt_id=lease.attempt_id), bearer(lease.sidecar_credential)
-        deadline, held = time.monotonic() + self.config.agent.timeout, 0.0
-        while (left := deadline + held - time.monotonic()) > 0:
-            # A call that is still being held moves the deadline as fast as time passes.
-            await asyncio.sleep(max(left, 0.2) if held else left)
-            held = max(held, (await persist(lambda: self.gateway.GetHeldTime(request, metadata=token))).seconds)
+    async def _mesh_fault(
+        self, lease: pb.Lease, failure: pb.Result, sealed: pb.SealAttemptResponse, clock: AgentClock
+    ) -> str:
+        if not (failure.fault or sealed.mesh_error):
+            return ""
+        calls = (await read_calls(self.gateway, [lease.attempt_id], lease.sidecar_credential))[lease.attempt_id]
+        return mesh_fault(failure, calls, sealed.call_spans, self.config.model.others, clock.waits())
 
-    async def _for_graders(self, lease: pb.Lease, sealed: pb.SealAttemptResponse) -> Transcript:
+    async def _for_graders(self, lease: pb.Lease, sealed: pb.SealAttemptResponse, output: Any) -> Transcript:
         calls = (await read_calls(self.gateway, [lease.attempt_id], lease.sidecar_credential))[lease.attempt_id]
         others = self.config.model.others
         own = [call for call in delivered(calls, sealed.call_spans) if call.model not in others]
-        return Transcript(
+        transcript = Transcript(
             id=AttemptClaims.of(lease.agent_credential).rollout_id,
             messages=last_conversation(calls, own),
             events=[{"event_type": event.event_type, "data": json.loads(event.data_json)} for event in sealed.events],
@@ -130,6 +149,11 @@ class AttemptRunner:
             completion_ids=[token for call in own for token in call.completion_ids],
             completion_tokens=sum(call.completion_tokens for call in own),
         )
+        if self.graders.styles.isdisjoint({"trl", "verl"}):
+            return transcript
+        completion = await read_completion(self.gateway, lease, calls, own, output)
+        state = await read_trainer_state(self.scheduler) if "trl" in self.graders.styles else TrainerState()
+        return TrainerTranscript(**vars(transcript), completion=completion, state=state)
 
 
 def _lease_is_over(error: Exception) -> bool:

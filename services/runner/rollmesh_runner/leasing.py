@@ -7,13 +7,14 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from rollmesh.rpc.client import persist
+from rollmesh.runtime.outages import Outages
 from rollmesh.runtime.waiting import Changes, first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 
 log = logging.getLogger(__name__)
-# Heartbeats also bring news of cancelled rollouts, so they are more frequent than leases need.
-_LONGEST_HEARTBEAT_GAP = 2.0
+# Heartbeats also bring news of cancelled rollouts and of outages, so they are more frequent than leases need.
+_LONGEST_HEARTBEAT_GAP = 1.0
 
 
 class Leasing:
@@ -23,8 +24,10 @@ class Leasing:
         concurrency: int,
         scheduler: SchedulerServiceStub,
         run_attempt: Callable[[pb.Lease], Coroutine[Any, Any, None]],
+        outages: Outages,
         session: str = "",
     ) -> None:
+        self._outages = outages
         self._session = session
         self._name = name
         self._concurrency = concurrency
@@ -65,6 +68,7 @@ class Leasing:
             for attempt_id in (await persist(heartbeat)).revoked_attempt_ids:
                 if (task := self._running.get(attempt_id)) and not task.cancelling():
                     task.cancel()
+            self._outages.answered("the scheduler", gap)
             await asyncio.sleep(gap)
 
     def _start(self, leases: Iterable[pb.Lease]) -> None:

@@ -11,6 +11,7 @@ from rollmesh.runtime.waiting import first_of
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import AttemptRunner
+from rollmesh_runner.clock import MeshWatch
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.base import Launcher
 from rollmesh_runner.launchers.local.launcher import LocalLauncher, local_launcher
@@ -29,9 +30,10 @@ async def run(mesh: ServiceContext) -> None:
         runner_metrics(config, launcher.envoy_admin if isinstance(launcher, LocalLauncher) else None),
     ):
         scheduler = SchedulerServiceStub(scheduler_channel)
-        attempts = AttemptRunner(config, scheduler, GatewayServiceStub(gateway_channel), launcher, graders)
-        leasing = Leasing(name, config.runner.concurrency, scheduler, attempts.run)
-        await first_of(launcher.watch(), leasing.run(launcher.adopted()))
+        watch = MeshWatch(gateway_channel, launcher.ping)
+        attempts = AttemptRunner(config, scheduler, GatewayServiceStub(gateway_channel), launcher, graders, watch)
+        leasing = Leasing(name, config.runner.concurrency, scheduler, attempts.run, watch.outages)
+        await first_of(launcher.watch(), watch.run(), leasing.run(launcher.adopted()))
 
 
 def _launcher(mesh: ServiceContext, name: str, token: str) -> AbstractAsyncContextManager[Launcher]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import logging
 import time
 import weakref
@@ -12,7 +13,8 @@ from typing import Any, TypeVar
 import grpc
 import sqlalchemy as sa
 
-from rollmesh.records.calls import mesh_error
+from rollmesh.datasets import hide
+from rollmesh.rewards.faults import mesh_error
 from rollmesh.rpc.client import RefusalError, persist
 from rollmesh.rpc.credentials import Caller, Role
 from rollmesh.runtime.context import ServiceContext
@@ -25,6 +27,7 @@ from rollmesh_scheduler import sealing
 from rollmesh_scheduler.ledger import groups, leases, queries, spans_and_events
 from rollmesh_scheduler.ledger.ended_attempts import EndedAttempt, noting
 from rollmesh_scheduler.ledger.rows import Phase
+from rollmesh_scheduler.runners.steps import StepReader
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -38,6 +41,7 @@ class Scheduler:
         self._signer = mesh.signer
         self._db = database
         self._gateway = gateway
+        self.steps = StepReader(mesh, database)
         self._rollouts = Changes()
         self._lost = Changes()
         self._spans: weakref.WeakValueDictionary[str, Changes] = weakref.WeakValueDictionary()
@@ -97,6 +101,11 @@ class Scheduler:
             lambda db: spans_and_events.store_event(db, attempt_id, request, graded=bool(self._config.grader))
         )
 
+    async def visible_task(self, attempt_id: str) -> str:
+        task_json = await self._db.run(lambda db: queries.task_of(db, attempt_id))
+        hidden = self._config.data.hidden
+        return await asyncio.to_thread(lambda: json.dumps(hide(json.loads(task_json), hidden)))
+
     async def store_spans(self, caller: Caller, request: ExportRequest) -> None:
         if caller.role == Role.AGENT:
             await self._db.run(lambda db: spans_and_events.store_agent_spans(db, caller.attempt.attempt_id, request))
@@ -141,6 +150,7 @@ class Scheduler:
     async def describe(self) -> pb.GetRunResponse:
         run = await self._db.run(queries.counts)
         run.gateway, run.learner = self._config.mesh.gateway or "", self._config.mesh.learner or ""
+        run.on_failure_json = json.dumps(self._config.agent.on_failure)
         since = time.time() - self._config.mesh.lease_seconds
         self._last_seen = {runner: seen for runner, seen in self._last_seen.items() if seen > since}
         run.runners.extend(sorted(self._last_seen))

@@ -19,6 +19,8 @@ _FLUSH_MILLISECONDS = 20
 # The fields of AttemptClaims.encode(), behind the token's role. Counted repeats would exceed Envoy's size limit.
 _CREDENTIAL = r"^Bearer rm_agent_([0-9a-f]+)_([0-9a-f]+)_([0-9A-Za-z-]+)_.*$"
 _BY_NAME = {"type": "LOGICAL_DNS", "dns_lookup_family": "V4_PREFERRED"}
+# A network that vanishes sends no reset, and calls have no time limit here.
+_KEEPALIVE = {"interval": "5s", "timeout": "15s"}
 _NOT_ALLOWED = "Rollmesh: this host and port are not in runner.kubernetes.allowed_hosts\n"
 
 
@@ -181,7 +183,7 @@ def _outside(host: str, port: int) -> Json:
 def _gateway(peer: Peer) -> Json:
     host, _, port = peer.address.rpartition(":")
     host = host.strip("[]")
-    cluster = _cluster("gateway", _tcp(host, int(port))) | _BY_NAME
+    cluster = _cluster("gateway", _tcp(host, int(port)), connection_keepalive=_KEEPALIVE) | _BY_NAME
     if peer.ca:
         is_ip = ":" in host or host.replace(".", "").isdigit()
         name = {"san_type": "IP_ADDRESS" if is_ip else "DNS", "matcher": {"exact": host}}
@@ -195,10 +197,10 @@ def _gateway(peer: Peer) -> Json:
     return cluster
 
 
-def _cluster(name: str, address: Json) -> Json:
+def _cluster(name: str, address: Json, **options: Json) -> Json:
     http2 = {
         "@type": "type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions",
-        "explicit_http_config": {"http2_protocol_options": {}},
+        "explicit_http_config": {"http2_protocol_options": options},
     }
     return {
         "name": name,

@@ -25,7 +25,7 @@ class AgentConfig(Section):
     env: dict[str, str] = {}
     """More environment variables. Each is a Jinja template over `task`; a value that is not a string becomes JSON."""
     timeout: PositiveFloat = 300
-    """Seconds after which the agent's whole process tree is ended. Time held for a weight update does not count."""
+    """Seconds after which all the agent's processes are ended. Time spent waiting for the mesh does not count."""
     on_failure: Literal["worst", "exclude"] | float = "worst"
     """What the agent's failure is worth: the lower of 0 and the lowest reward beside it, no score, or this number."""
     warm_start: bool = True

@@ -53,12 +53,18 @@ class MeshConfig(Section):
     """Stream weights to an engine on the learner's machine. Otherwise, they go through files in the run folder."""
     lease_seconds: PositiveFloat = 30
     """An attempt is given up this long after its runner's last heartbeat. Sealing one may take as long."""
+    max_wait_seconds: PositiveFloat | None = None
+    """How long an agent waits for a silent service, and a run for a full disk. By default, ten `lease_seconds`."""
     max_attempts: PositiveInt = 5
     """The most attempts at a rollout, counting the first. Only infrastructure failures are retried."""
     stall_seconds: PositiveFloat = 60
     """After this long with no progress, the run says what it is waiting for."""
     max_restarts: NonNegativeInt = 5
     """How often a dead service, or a vLLM server, is started again within one step, before the run gives up."""
+
+    @property
+    def longest_wait(self) -> float:
+        return self.max_wait_seconds or 10 * self.lease_seconds
 
     @field_validator("scheduler", "gateway", "learner")
     @classmethod

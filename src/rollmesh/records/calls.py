@@ -40,7 +40,7 @@ def delivered(calls: Iterable[Call], spans: Iterable[CallSpan]) -> list[Call]:
     An SDK may hang up on a stream as soon as it has read the last event, so bytes decide on the agent's side. A gateway
     that dies after the last byte still leaves the reply without its end, and clients raise.
     """
-    sent = {span.span_id: span.response_bytes for span in spans if span.http_status == 200 and not _broke(span)}
+    sent = {span.span_id: span.response_bytes for span in spans if span.http_status == 200 and not broke(span)}
     finished = (call for call in calls if call.status == gateway_pb2.CALL_STATUS_FINISHED)
     return [call for call in finished if sent.get(call.span_id, -1) >= call.response_bytes]
 
@@ -61,19 +61,5 @@ def trainable(calls: Iterable[Call], spans: Iterable[CallSpan]) -> list[Call]:
     return [call for call in delivered(calls, spans) if call.policies and call.completion_ids]
 
 
-def mesh_error(calls: Sequence[Call], spans: Sequence[CallSpan]) -> str:
-    """How the mesh failed a request, unless one that ended later went well. The spans are in order of their ends."""
-    failed = {call.span_id: call.error for call in calls if call.status == gateway_pb2.CALL_STATUS_FAILED}
-    went_well = {call.span_id for call in delivered(calls, spans)}
-    for span in reversed(spans):
-        if span.span_id in went_well:
-            break
-        if span.span_id in failed:
-            return f"a model call failed: {failed[span.span_id]}"
-        if span.http_status >= 500 or _broke(span):
-            return f"a model call failed with HTTP status {span.http_status} and Envoy's flags {span.flags}"
-    return ""
-
-
-def _broke(span: CallSpan) -> bool:
+def broke(span: CallSpan) -> bool:
     return not _BROKEN.isdisjoint(span.flags.split(","))

@@ -25,7 +25,8 @@ Context = grpc.aio.ServicerContext[Any, Any]
 _SERVER_OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.so_reuseport", 0),
-    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    # Envoy pings every few seconds, idle or not, and gRPC would hang up on it for that.
+    ("grpc.http2.max_ping_strikes", 0),
     # At the defaults, a burst of a few thousand calls has some of them cancelled.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),

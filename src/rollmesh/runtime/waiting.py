@@ -1,6 +1,7 @@
 """Waiting without polling, and cutting a wait short."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from typing import TypeVar
@@ -84,3 +85,26 @@ class Occupancy:
     async def emptied(self) -> None:
         while self._inside:
             await self._empty.wait()
+
+
+class Stopwatch:
+    """Runs while at least one task is inside its `with` block."""
+
+    def __init__(self) -> None:
+        self._inside = 0
+        self._since = 0.0
+        self._total = 0.0
+
+    def __enter__(self) -> None:
+        if not self._inside:
+            self._since = time.monotonic()
+        self._inside += 1
+
+    def __exit__(self, *_error: object) -> None:
+        self._inside -= 1
+        if not self._inside:
+            self._total += time.monotonic() - self._since
+
+    @property
+    def seconds(self) -> float:
+        return self._total + (time.monotonic() - self._since if self._inside else 0)

@@ -99,6 +99,7 @@ class Call(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    HUNG_UP_WHILE_HELD_FIELD_NUMBER: _builtins.int
     call_index: _builtins.int
     """Counts the attempt's records from 0, in the order in which they were stored."""
     span_id: _builtins.str
@@ -129,6 +130,8 @@ class Call(_message.Message):
     """The length of the completion, or the upstream's count for a forwarded call."""
     error: _builtins.str
     """Why the call failed, if it did."""
+    hung_up_while_held: _builtins.bool
+    """Set if it was cancelled after the mesh had kept it waiting, as when an SDK runs out of patience."""
     @_builtins.property
     def policies(self) -> _containers.RepeatedCompositeFieldContainer[Global___Policy]:
         """The weights that sampled the reply, oldest first. Empty for a forwarded call, which never trains."""
@@ -172,10 +175,11 @@ class Call(_message.Message):
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         error: _builtins.str = ...,
+        hung_up_while_held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_base_call_index", b"_base_call_index", "base_call_index", b"base_call_index"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_call_index", b"_base_call_index", "base_call_index", b"base_call_index", "call_index", b"call_index", "completion_ids", b"completion_ids", "completion_tokens", b"completion_tokens", "constrained", b"constrained", "error", b"error", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "messages_json", b"messages_json", "model", b"model", "policies", b"policies", "prompt_ids", b"prompt_ids", "prompt_tokens", b"prompt_tokens", "reply_json", b"reply_json", "response_bytes", b"response_bytes", "shared_messages", b"shared_messages", "shared_tokens", b"shared_tokens", "span_id", b"span_id", "status", b"status", "tools_json", b"tools_json"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_base_call_index", b"_base_call_index", "base_call_index", b"base_call_index", "call_index", b"call_index", "completion_ids", b"completion_ids", "completion_tokens", b"completion_tokens", "constrained", b"constrained", "error", b"error", "finish_reason", b"finish_reason", "hung_up_while_held", b"hung_up_while_held", "logprobs", b"logprobs", "messages_json", b"messages_json", "model", b"model", "policies", b"policies", "prompt_ids", b"prompt_ids", "prompt_tokens", b"prompt_tokens", "reply_json", b"reply_json", "response_bytes", b"response_bytes", "shared_messages", b"shared_messages", "shared_tokens", b"shared_tokens", "span_id", b"span_id", "status", b"status", "tools_json", b"tools_json"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__base_call_index: _TypeAlias = _typing.Literal["base_call_index"]  # noqa: Y015
     _WhichOneofArgType__base_call_index: _TypeAlias = _typing.Literal["_base_call_index", b"_base_call_index"]  # noqa: Y015
@@ -498,18 +502,30 @@ class GetHeldTimeResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
+    STALLED_SECONDS_FIELD_NUMBER: _builtins.int
+    UPTIME_SECONDS_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """Seconds in which at least one of the attempt's calls waited for weights, up to now."""
+    """Seconds so far in which a call of the attempt waited, in a queue, for weights, for a replica, for a provider's
+    rate limit or for the database, and none of its calls was being sampled.
+    """
+    stalled_seconds: _builtins.float
+    """For how long the attempt has now been waiting on an engine that samples nothing for anyone."""
+    uptime_seconds: _builtins.float
+    """How long this gateway has been running. What an earlier one counted is lost."""
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
+        stalled_seconds: _builtins.float = ...,
+        uptime_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_uptime_seconds", b"_uptime_seconds", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_uptime_seconds", b"_uptime_seconds", "seconds", b"seconds", "stalled_seconds", b"stalled_seconds", "uptime_seconds", b"uptime_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__uptime_seconds: _TypeAlias = _typing.Literal["uptime_seconds"]  # noqa: Y015
+    _WhichOneofArgType__uptime_seconds: _TypeAlias = _typing.Literal["_uptime_seconds", b"_uptime_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__uptime_seconds) -> _WhichOneofReturnType__uptime_seconds | None: ...
 
 Global___GetHeldTimeResponse: _TypeAlias = GetHeldTimeResponse  # noqa: Y015
 

@@ -134,7 +134,7 @@ class GatewayServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetHeldTime(self, request, context):
-        """Tells how long an attempt has been kept waiting for weights. Open to the same callers as ListCalls.
+        """Tells how long an attempt has been kept waiting. Open to the same callers as ListCalls.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

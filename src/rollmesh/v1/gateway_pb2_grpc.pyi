@@ -36,7 +36,7 @@ class GatewayServiceStub:
     CloseAttempt: _aio.UnaryUnaryMultiCallable[_gateway_pb2.CloseAttemptRequest, _gateway_pb2.CloseAttemptResponse]
     """Cancels an attempt's open calls, refuses later ones for good, and lists what it made. Idempotent. Admin only."""
     GetHeldTime: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetHeldTimeRequest, _gateway_pb2.GetHeldTimeResponse]
-    """Tells how long an attempt has been kept waiting for weights. Open to the same callers as ListCalls."""
+    """Tells how long an attempt has been kept waiting. Open to the same callers as ListCalls."""
     UpdateWeights: _aio.UnaryUnaryMultiCallable[_gateway_pb2.UpdateWeightsRequest, _gateway_pb2.UpdateWeightsResponse]
     """Loads new weights and reports what the engine then holds. Calls wait meanwhile. Idempotent. Admin only."""
     Sleep: _aio.UnaryUnaryMultiCallable[_gateway_pb2.SleepRequest, _gateway_pb2.SleepResponse]
@@ -103,7 +103,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.GetHeldTimeRequest,
         context: _aio.ServicerContext[_gateway_pb2.GetHeldTimeRequest, _abc.Awaitable[_gateway_pb2.GetHeldTimeResponse]],
     ) -> _abc.Awaitable[_gateway_pb2.GetHeldTimeResponse]:
-        """Tells how long an attempt has been kept waiting for weights. Open to the same callers as ListCalls."""
+        """Tells how long an attempt has been kept waiting. Open to the same callers as ListCalls."""
 
     @_abc_1.abstractmethod
     def UpdateWeights(

@@ -969,6 +969,58 @@ class PostEventResponse(_message.Message):
 Global___PostEventResponse: _TypeAlias = PostEventResponse  # noqa: Y015
 
 @_typing.final
+class GetOwnRolloutRequest(_message.Message):
+    """The rollout that an agent takes for its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ROLLOUT_ID_FIELD_NUMBER: _builtins.int
+    rollout_id: _builtins.str
+    """Any other than the credential's is PERMISSION_DENIED."""
+    def __init__(
+        self,
+        *,
+        rollout_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["rollout_id", b"rollout_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetOwnRolloutRequest: _TypeAlias = GetOwnRolloutRequest  # noqa: Y015
+
+@_typing.final
+class GetOwnRolloutResponse(_message.Message):
+    """What an agent may know of its rollout."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_JSON_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    task_json: _builtins.str
+    """The task as a JSON object, without the fields in `data.hidden`."""
+    training: _builtins.bool
+    """False in validation."""
+    attempt: _builtins.int
+    """The attempt's number, from 1."""
+    def __init__(
+        self,
+        *,
+        task_json: _builtins.str = ...,
+        training: _builtins.bool = ...,
+        attempt: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "task_json", b"task_json", "training", b"training"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetOwnRolloutResponse: _TypeAlias = GetOwnRolloutResponse  # noqa: Y015
+
+@_typing.final
 class SealAttemptRequest(_message.Message):
     """An attempt whose agent has ended."""
 

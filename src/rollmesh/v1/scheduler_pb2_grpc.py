@@ -81,6 +81,11 @@ class SchedulerServiceStub:
                 request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.PostEventRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.PostEventResponse.FromString,
                 _registered_method=True)
+        self.GetOwnRollout = channel.unary_unary(
+                '/rollmesh.v1.SchedulerService/GetOwnRollout',
+                request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutResponse.FromString,
+                _registered_method=True)
         self.SealAttempt = channel.unary_unary(
                 '/rollmesh.v1.SchedulerService/SealAttempt',
                 request_serializer=rollmesh_dot_v1_dot_scheduler__pb2.SealAttemptRequest.SerializeToString,
@@ -212,6 +217,13 @@ class SchedulerServiceServicer:
 
     def PostEvent(self, request, context):
         """Stores an event of the caller's own attempt. Needs that attempt's credential.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetOwnRollout(self, request, context):
+        """Returns the caller's own rollout, without its task's hidden fields. Needs a running attempt's credential.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -356,6 +368,11 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
                     servicer.PostEvent,
                     request_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.PostEventRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_scheduler__pb2.PostEventResponse.SerializeToString,
+            ),
+            'GetOwnRollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetOwnRollout,
+                    request_deserializer=rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutResponse.SerializeToString,
             ),
             'SealAttempt': grpc.unary_unary_rpc_method_handler(
                     servicer.SealAttempt,
@@ -668,6 +685,33 @@ class SchedulerService:
             '/rollmesh.v1.SchedulerService/PostEvent',
             rollmesh_dot_v1_dot_scheduler__pb2.PostEventRequest.SerializeToString,
             rollmesh_dot_v1_dot_scheduler__pb2.PostEventResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetOwnRollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.SchedulerService/GetOwnRollout',
+            rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutRequest.SerializeToString,
+            rollmesh_dot_v1_dot_scheduler__pb2.GetOwnRolloutResponse.FromString,
             options,
             channel_credentials,
             insecure,

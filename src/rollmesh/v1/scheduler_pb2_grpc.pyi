@@ -38,6 +38,8 @@ class SchedulerServiceStub:
     """Extends leases, and names those that are over. Runner only."""
     PostEvent: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.PostEventRequest, _scheduler_pb2.PostEventResponse]
     """Stores an event of the caller's own attempt. Needs that attempt's credential."""
+    GetOwnRollout: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.GetOwnRolloutRequest, _scheduler_pb2.GetOwnRolloutResponse]
+    """Returns the caller's own rollout, without its task's hidden fields. Needs a running attempt's credential."""
     SealAttempt: _aio.UnaryUnaryMultiCallable[_scheduler_pb2.SealAttemptRequest, _scheduler_pb2.SealAttemptResponse]
     """Closes an attempt whose agent has ended, and waits until its spans and records agree. If they never do, the
     attempt fails as an infrastructure failure and the RPC with FAILED_PRECONDITION. Idempotent. Runner only.
@@ -145,6 +147,14 @@ class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_scheduler_pb2.PostEventRequest, _abc.Awaitable[_scheduler_pb2.PostEventResponse]],
     ) -> _abc.Awaitable[_scheduler_pb2.PostEventResponse]:
         """Stores an event of the caller's own attempt. Needs that attempt's credential."""
+
+    @_abc_1.abstractmethod
+    def GetOwnRollout(
+        self,
+        request: _scheduler_pb2.GetOwnRolloutRequest,
+        context: _aio.ServicerContext[_scheduler_pb2.GetOwnRolloutRequest, _abc.Awaitable[_scheduler_pb2.GetOwnRolloutResponse]],
+    ) -> _abc.Awaitable[_scheduler_pb2.GetOwnRolloutResponse]:
+        """Returns the caller's own rollout, without its task's hidden fields. Needs a running attempt's credential."""
 
     @_abc_1.abstractmethod
     def SealAttempt(

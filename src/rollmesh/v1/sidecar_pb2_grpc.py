@@ -120,6 +120,11 @@ class RelayServiceStub:
                 request_serializer=rollmesh_dot_v1_dot_sidecar__pb2.FlushRequest.SerializeToString,
                 response_deserializer=rollmesh_dot_v1_dot_sidecar__pb2.FlushResponse.FromString,
                 _registered_method=True)
+        self.Ping = channel.unary_unary(
+                '/rollmesh.v1.RelayService/Ping',
+                request_serializer=rollmesh_dot_v1_dot_sidecar__pb2.PingRequest.SerializeToString,
+                response_deserializer=rollmesh_dot_v1_dot_sidecar__pb2.PingResponse.FromString,
+                _registered_method=True)
 
 
 class RelayServiceServicer:
@@ -133,6 +138,13 @@ class RelayServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Ping(self, request, context):
+        """Returns once Envoy has answered.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RelayServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -140,6 +152,11 @@ def add_RelayServiceServicer_to_server(servicer, server):
                     servicer.Flush,
                     request_deserializer=rollmesh_dot_v1_dot_sidecar__pb2.FlushRequest.FromString,
                     response_serializer=rollmesh_dot_v1_dot_sidecar__pb2.FlushResponse.SerializeToString,
+            ),
+            'Ping': grpc.unary_unary_rpc_method_handler(
+                    servicer.Ping,
+                    request_deserializer=rollmesh_dot_v1_dot_sidecar__pb2.PingRequest.FromString,
+                    response_serializer=rollmesh_dot_v1_dot_sidecar__pb2.PingResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -170,6 +187,33 @@ class RelayService:
             '/rollmesh.v1.RelayService/Flush',
             rollmesh_dot_v1_dot_sidecar__pb2.FlushRequest.SerializeToString,
             rollmesh_dot_v1_dot_sidecar__pb2.FlushResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Ping(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/rollmesh.v1.RelayService/Ping',
+            rollmesh_dot_v1_dot_sidecar__pb2.PingRequest.SerializeToString,
+            rollmesh_dot_v1_dot_sidecar__pb2.PingResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,8 @@ class RelayServiceStub:
     def __init__(self, channel: _aio.Channel) -> None: ...
     Flush: _aio.UnaryUnaryMultiCallable[_sidecar_pb2.FlushRequest, _sidecar_pb2.FlushResponse]
     """Returns once the scheduler has stored the span of every request that Envoy has finished."""
+    Ping: _aio.UnaryUnaryMultiCallable[_sidecar_pb2.PingRequest, _sidecar_pb2.PingResponse]
+    """Returns once Envoy has answered."""
 
 class RelayServiceServicer(metaclass=_abc_1.ABCMeta):
     """The runner's handle on its sidecar, on a Unix socket that agents cannot reach."""
@@ -58,5 +60,13 @@ class RelayServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _aio.ServicerContext[_sidecar_pb2.FlushRequest, _abc.Awaitable[_sidecar_pb2.FlushResponse]],
     ) -> _abc.Awaitable[_sidecar_pb2.FlushResponse]:
         """Returns once the scheduler has stored the span of every request that Envoy has finished."""
+
+    @_abc_1.abstractmethod
+    def Ping(
+        self,
+        request: _sidecar_pb2.PingRequest,
+        context: _aio.ServicerContext[_sidecar_pb2.PingRequest, _abc.Awaitable[_sidecar_pb2.PingResponse]],
+    ) -> _abc.Awaitable[_sidecar_pb2.PingResponse]:
+        """Returns once Envoy has answered."""
 
 def add_RelayServiceServicer_to_server(servicer: RelayServiceServicer, server: _aio.Server) -> None: ...

@@ -1,7 +1,6 @@
 """What the gateway holds in memory for an attempt, from its first call until it is closed."""
 
 import hashlib
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -9,37 +8,18 @@ from rollmesh.limits import CALLS_PER_ATTEMPT
 from rollmesh.records.delta import Differences
 from rollmesh.runtime.waiting import Interrupter, Occupancy
 from rollmesh.v1.gateway_pb2 import Call
+from rollmesh_gateway.calls.held_time import HeldTime
 from rollmesh_gateway.http.errors import ApiError
 from rollmesh_gateway.store.token_store import TokenStore
 from rollmesh_gateway.text.prompt_encoder import PieceCache
+
+STORE_SECONDS = 0.25
+"""So much of a wait for the database is a part of any call, or a flood of tiny calls would stop the agent's clock."""
 
 
 class AttemptClosedError(ApiError):
     def __init__(self, attempt_id: str) -> None:
         super().__init__(f"Attempt {attempt_id} has ended, and its key with it.", status=403, code="attempt_closed")
-
-
-class Stopwatch:
-    """Runs while at least one task is inside its `with` block."""
-
-    def __init__(self) -> None:
-        self._inside = 0
-        self._since = 0.0
-        self._total = 0.0
-
-    def __enter__(self) -> None:
-        if not self._inside:
-            self._since = time.monotonic()
-        self._inside += 1
-
-    def __exit__(self, *_error: object) -> None:
-        self._inside -= 1
-        if not self._inside:
-            self._total += time.monotonic() - self._since
-
-    @property
-    def seconds(self) -> float:
-        return self._total + (time.monotonic() - self._since if self._inside else 0)
 
 
 def derive_seed(seed: int, number: int) -> int:
@@ -55,7 +35,7 @@ class OpenAttempt:
         self.calls = 0
         self.open_calls = Occupancy()
         self.closing = Interrupter()
-        self.held = Stopwatch()
+        self.held = HeldTime()
         self.pieces = PieceCache()
         self.differences = Differences()
 
@@ -81,7 +61,9 @@ class OpenAttempts:
         attempt = self._live.get(attempt_id) or self._live.setdefault(attempt_id, OpenAttempt(attempt_id))
         with attempt.open_calls:
             if not attempt.known:
-                closed, calls = await self._store.progress(attempt_id)
+                with attempt.held.waiting() as wait:
+                    wait.working(STORE_SECONDS)
+                    closed, calls = await self._store.progress(attempt_id)
                 attempt.known, attempt.closed = True, attempt.closed or closed
                 attempt.calls = max(attempt.calls, calls)
                 if closed:
@@ -104,5 +86,5 @@ class OpenAttempts:
         self._live.pop(attempt_id, None)
         return calls
 
-    def held_seconds(self, attempt_id: str) -> float:
-        return attempt.held.seconds if (attempt := self._live.get(attempt_id)) else 0
+    def held(self, attempt_id: str) -> HeldTime:
+        return attempt.held if (attempt := self._live.get(attempt_id)) else HeldTime()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +15,7 @@ from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.runtime.waiting import InterruptError
 from rollmesh.v1 import gateway_pb2
 from rollmesh.v1.gateway_pb2 import Call
-from rollmesh_gateway.calls.attempts import AttemptClosedError, OpenAttempt, OpenAttempts, derive_seed
+from rollmesh_gateway.calls.attempts import STORE_SECONDS, AttemptClosedError, OpenAttempt, OpenAttempts, derive_seed
 from rollmesh_gateway.calls.recording import record
 from rollmesh_gateway.calls.types import Delta, Exchange, Reply, Request
 from rollmesh_gateway.http.dialects.base import Events, dumps
@@ -104,6 +105,8 @@ class CallHandler:
 
     async def _answer_and_record(self, job: PendingCall, exchange: Exchange, writer: ResponseWriter) -> bytes:
         """The end of the reply, which may be sent because its record is durable."""
+        held = exchange.attempt.held
+        hung_up_while_held = partial(held.explains_hang_up, held.seconds, time.monotonic())
         try:
             async with exchange.attempt.closing.block():
                 await job.answer(exchange)
@@ -111,12 +114,15 @@ class CallHandler:
                 writer.stream(job.events.begin(exchange.reply))
             last = job.events.end(exchange.reply) if job.events else dumps(job.whole(exchange.reply))
         except asyncio.CancelledError:
-            record(self._store, exchange, Call(status=gateway_pb2.CALL_STATUS_CANCELLED))
+            cancelled = Call(status=gateway_pb2.CALL_STATUS_CANCELLED, hung_up_while_held=hung_up_while_held())
+            record(self._store, exchange, cancelled)
             raise
         except Exception as cause:
             raise await self._record_failure(exchange, writer, cause) from cause
         finished = Call(status=gateway_pb2.CALL_STATUS_FINISHED, response_bytes=writer.size + len(last))
-        await record(self._store, exchange, finished)
+        with held.waiting() as wait:
+            wait.working(STORE_SECONDS)
+            await record(self._store, exchange, finished)
         writer.recorded = True
         return last
 

@@ -1,6 +1,6 @@
 """The seam between the gateway and whatever runs the model: token ids in, ids and logprobs out."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -9,6 +9,7 @@ from rollmesh.transfer.stream import Stream
 
 Source = Path | Stream | None
 """Where weights come from: a folder, the learner, or `model.name`."""
+Working = Callable[[float], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,11 @@ class Sampling:
     """Only text that fits this schema can be sampled."""
     affinity: str = ""
     """Calls with the same affinity share a prefix, so they belong on one replica."""
+    working: Working = field(default=lambda _seconds: None, compare=False)
+    """The engine calls this when it works on the call, with the seconds that it vouches for. Those are the agent's.
+
+    At any other time the call is waiting, and the agent's clock stops.
+    """
 
 
 @dataclass(frozen=True, slots=True)

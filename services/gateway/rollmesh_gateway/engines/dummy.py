@@ -33,6 +33,7 @@ class DummyEngine:
         log.warning("inference.engine is dummy: replies are made up, and no model is loaded")
 
     async def generate(self, prompt: Sequence[int], sampling: Sampling) -> AsyncGenerator[Chunk, None]:
+        sampling.working(math.inf)
         reply = [*self._reply(list(prompt), sampling.seed), ByteTokenizer.END]
         length = next((count for count, token in enumerate(reply, 1) if token in sampling.stop_ids), len(reply))
         ids = reply[: min(length, sampling.max_tokens)]

@@ -14,6 +14,7 @@ from rollmesh_gateway.calls.attempts import OpenAttempt
 from rollmesh_gateway.calls.types import Delta, Exchange, Request, ToolCall
 from rollmesh_gateway.hosted.history import History, refuses_reasoning
 from rollmesh_gateway.hosted.provider import Provider
+from rollmesh_gateway.hosted.stops import up_to_stop
 from rollmesh_gateway.http.errors import ApiError
 
 _BYTES_PER_TOKEN = 4
@@ -103,7 +104,8 @@ class HostedModel:
         return len(orjson.dumps([request.messages, request.tools])) // _BYTES_PER_TOKEN
 
     async def embed(self, body: Json, exchange: Exchange) -> Json:
-        answer = await self._provider.post("/embeddings", body | {"model": self._name})
+        with exchange.attempt.held.waiting() as wait:
+            answer = await self._provider.post("/embeddings", body | {"model": self._name}, wait.working)
         exchange.reply.prompt_tokens = (self._read(answer).usage or _Usage()).prompt_tokens
         return answer
 
@@ -132,12 +134,13 @@ class HostedModel:
         path = "/chat/completions" if exchange.request.prompt is None else "/completions"
         body = self._body(exchange, messages)
         calls: defaultdict[int, dict[int, _Call]] = defaultdict(dict)
-        if exchange.request.stream:
-            async with aclosing(self._provider.stream(path, body)) as events:
-                async for event in events:
-                    self._take(event, exchange, calls)
-        else:
-            self._take(await self._provider.post(path, body), exchange, calls)
+        with exchange.attempt.held.waiting() as wait:
+            if exchange.request.stream:
+                async with aclosing(self._provider.stream(path, body, wait.working)) as events:
+                    async for event in events:
+                        self._take(event, exchange, calls)
+            else:
+                self._take(await self._provider.post(path, body, wait.working), exchange, calls)
         if not exchange.reply.choices[0].finish_reason:
             raise self._provider.fault("its reply broke off before the end")
         for choice in exchange.reply.choices:
@@ -157,6 +160,9 @@ class HostedModel:
         body: Json = _chat_body(request, messages) if request.prompt is None else {"prompt": request.prompt}
         if request.prompt is not None and request.top_logprobs is not None:
             body["logprobs"] = request.top_logprobs
+        if request.json_schema is not None:
+            schema = {"name": "response", "schema": request.json_schema}
+            body["response_format"] = {"type": "json_schema", "json_schema": schema}
         body |= request.hosted_options | {"model": self._name}
         if self._policy_max_tokens:
             body["temperature"] = exchange.temperature
@@ -167,7 +173,9 @@ class HostedModel:
             body["max_completion_tokens" if newer else "max_tokens"] = limit
         if request.stream:
             body |= {"stream": True, "stream_options": {"include_usage": True}}
-        return body | ({"n": request.n} if request.n > 1 else {}) | ({"stop": request.stop} if request.stop else {})
+        if request.stop and not request.keeps_stop:
+            body["stop"] = request.stop
+        return body | ({"n": request.n} if request.n > 1 else {})
 
     def _read(self, answer: Json) -> _Answer:
         try:
@@ -183,16 +191,24 @@ class HostedModel:
         for part in answer.choices or ():
             if part.index >= len(reply.choices):
                 raise self._provider.fault("it gave more choices than were asked for")
-            message = part.message or part.delta or _Message(content=part.text)
-            reasoning = message.reasoning_content or message.reasoning or ""
-            content = message.content or message.refusal or ""
-            shown = part.logprobs.shown() if part.logprobs else []
-            if reasoning or content or shown:
-                exchange.add(Delta(part.index, reasoning, content, shown_logprobs=shown))
-            for piece in message.tool_calls or ():
-                _add_to_call(calls[part.index], piece, whole=part.message is not None)
-            if part.finish_reason:
-                reply.choices[part.index].finish_reason = part.finish_reason
+            if not reply.choices[part.index].stop_sequence:
+                _take_choice(part, exchange, calls[part.index])
+
+
+def _take_choice(part: _Choice, exchange: Exchange, calls: dict[int, _Call]) -> None:
+    request, choice = exchange.request, exchange.reply.choices[part.index]
+    message = part.message or part.delta or _Message(content=part.text)
+    reasoning = message.reasoning_content or message.reasoning or ""
+    content = message.content or message.refusal or ""
+    if request.stop and request.keeps_stop:
+        content = up_to_stop(choice, content, request.stop)
+    shown = part.logprobs.shown() if part.logprobs else []
+    if reasoning or content or shown:
+        exchange.add(Delta(part.index, reasoning, content, shown_logprobs=shown))
+    if not choice.stop_sequence:
+        for piece in message.tool_calls or ():
+            _add_to_call(calls, piece, whole=part.message is not None)
+        choice.finish_reason = part.finish_reason or choice.finish_reason
 
 
 def _add_to_call(calls: dict[int, _Call], piece: _CallPart, *, whole: bool) -> None:
@@ -214,9 +230,6 @@ def _chat_body(request: Request, messages: list[Json]) -> Json:
             body["tool_choice"] = request.tool_choice
         if not request.parallel_tool_calls:
             body["parallel_tool_calls"] = False
-    if request.json_schema is not None:
-        schema = {"name": "response", "schema": request.json_schema}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
     if request.top_logprobs is not None:
         body |= {"logprobs": True, "top_logprobs": request.top_logprobs}
     return body

@@ -7,6 +7,7 @@ would then get too, since the two often share an environment.
 
 import asyncio
 import email.utils
+import math
 import os
 import random
 import time
@@ -21,6 +22,7 @@ from rollmesh.config.model import HostedConfig
 from rollmesh.errors import RollmeshError, UsageError, describe
 from rollmesh.json_types import Json
 from rollmesh.limits import REQUEST_BYTES
+from rollmesh_gateway.engines.base import Working
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError
 
 _FIRST_WAIT, _LONGEST_BACKOFF, _LONGEST_WAIT = 0.5, 16.0, 120.0
@@ -71,13 +73,13 @@ class Provider:
     async def close(self) -> None:
         await self._session.close()
 
-    async def post(self, path: str, body: Json) -> Json:
-        async with self._response(path, body, whole=True) as response:
+    async def post(self, path: str, body: Json, working: Working) -> Json:
+        async with self._response(path, body, working, whole=True) as response:
             return self._checked(await response.read())
 
-    async def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
+    async def stream(self, path: str, body: Json, working: Working) -> AsyncGenerator[Json, None]:
         """A request is not repeated once its stream has begun."""
-        async with self._response(path, body, whole=False) as response:
+        async with self._response(path, body, working, whole=False) as response:
             async for line in response.content:
                 if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()):
                     if data == b"[DONE]":
@@ -88,16 +90,21 @@ class Provider:
         return MeshFaultError(self._without_key(f"The provider of {self._key_path} failed: {message}"), status=status)
 
     @asynccontextmanager
-    async def _response(self, path: str, body: Json, *, whole: bool) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _response(
+        self, path: str, body: Json, working: Working, *, whole: bool
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """The pauses between tries are not the agent's time."""
         data, retries = orjson.dumps(body), 0
         while True:
             try:
+                working(math.inf)
                 response = await self._try_once(path, data, whole=whole)
                 break
             except _PassingError as error:
                 if retries == self._settings.max_retries or (error.wait or 0) > _LONGEST_WAIT:
                     raise self.fault(f"{error} (tried {retries + 1} times)", error.status) from error
                 backoff = min(_FIRST_WAIT * 2 ** min(retries, 10), _LONGEST_BACKOFF) * random.uniform(0.5, 1)
+                working(0)
                 await asyncio.sleep(backoff if error.wait is None else error.wait)
                 retries += 1
         try:

@@ -2,21 +2,24 @@
 
 import asyncio
 import math
+import time
 from contextlib import aclosing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from rollmesh.errors import RollmeshError
-from rollmesh.runtime.waiting import InterruptError
+from rollmesh.runtime.waiting import InterruptError, Stopwatch
 from rollmesh.tokens import Tokens
-from rollmesh_gateway.calls.attempts import Stopwatch, derive_seed
+from rollmesh_gateway.calls.attempts import derive_seed
 from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Choice, Exchange, Request
 from rollmesh_gateway.engines.base import BadSamplingError, Chunk, Engine, EngineError, Sampling
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError, MeshFaultError
 from rollmesh_gateway.policy.reply_builder import ReplyBuilder
 from rollmesh_gateway.policy.weight_gate import WeightGate
 from rollmesh_gateway.text.chat_format import ChatFormat, Prompt
+from rollmesh_gateway.text.completion import decode_completion
 from rollmesh_gateway.text.grammar import schema_for
 from rollmesh_gateway.text.prompt_encoder import PieceCache
 
@@ -28,8 +31,11 @@ class PolicyModel:
         self.weights = weights
         self.devices = devices
         self.sampling = Stopwatch()
+        self.sampled_at = time.monotonic()
+        """When the engine last gave a token to any call."""
         self._engine = engine
         self._chat = chat
+        self.decode_completion = partial(decode_completion, chat.tokenizer, chat.stop_ids)
         self._max_tokens = max_tokens
 
     async def count_tokens(self, request: Request) -> int:
@@ -93,10 +99,9 @@ class PolicyModel:
         seed = exchange.seeds[choice.index]
         while not choice.finish_reason:
             done = len(choice.ids)
-            rest = replace(
-                sampling, max_tokens=sampling.max_tokens - done, seed=derive_seed(seed, done) if done else seed
-            )
-            with suppress(InterruptError):
+            room, next_seed = sampling.max_tokens - done, derive_seed(seed, done) if done else seed
+            with suppress(InterruptError), exchange.attempt.held.waiting() as wait:
+                rest = replace(sampling, max_tokens=room, seed=next_seed, working=wait.working)
                 await self._sample_until_update(exchange, choice, builder, ids + choice.ids, rest)
 
     async def _sample_until_update(
@@ -104,7 +109,7 @@ class PolicyModel:
     ) -> None:
         room = sampling.max_tokens
         async with (
-            self.weights.use(exchange.attempt.held) as policy,
+            self.weights.use() as policy,
             aclosing(self._engine.generate(ids, sampling)) as chunks,
             # A grammar cannot start in the middle of its text, so an update waits for such a reply.
             self.weights.updating.block() if sampling.json_schema is None else nullcontext(),
@@ -112,6 +117,7 @@ class PolicyModel:
             with self.sampling:
                 async for chunk in chunks:
                     _check(chunk, first=not choice.ids)
+                    self.sampled_at = time.monotonic()
                     if chunk.ids and policy not in choice.policies:
                         choice.policies.append(policy)
                     room -= len(chunk.ids)

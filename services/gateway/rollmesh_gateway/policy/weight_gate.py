@@ -13,7 +13,6 @@ from rollmesh.rpc.client import RefusalError
 from rollmesh.runtime.waiting import Interrupter, Occupancy
 from rollmesh.transfer.stream import LinkError, Stream
 from rollmesh.v1.gateway_pb2 import Policy, UpdateWeightsRequest, UpdateWeightsResponse
-from rollmesh_gateway.calls.attempts import Stopwatch
 from rollmesh_gateway.engines.base import Engine, Fingerprint, Source
 from rollmesh_gateway.store.token_store import ServedWeights, TokenStore
 
@@ -35,11 +34,10 @@ class WeightGate:
         self._last_update: tuple[UpdateWeightsRequest, UpdateWeightsResponse] | None = None
 
     @asynccontextmanager
-    async def use(self, held: Stopwatch) -> AsyncIterator[Policy]:
+    async def use(self) -> AsyncIterator[Policy]:
         """Wait for weights, which then stay until the block ends."""
         while not self._ready.is_set():
-            with held:
-                await self._ready.wait()
+            await self._ready.wait()
         with self._sampling:
             yield self._policy
 

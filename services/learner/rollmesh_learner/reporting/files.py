@@ -1,16 +1,14 @@
 """What a run writes about itself: metrics.jsonl, validation.jsonl, TensorBoard's files and summary.json."""
 
 import json
-import time
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from rollmesh.run.folder import RunFolder, flush_to_disk, write_json, write_text
 from rollmesh.run.lines import counted
 from rollmesh.v1.scheduler_pb2 import GetRunResponse
+from rollmesh_learner.reporting.tensorboard_log import TensorBoardLog
 
 Line = dict[str, Any]
 METRICS = "metrics.jsonl"
@@ -25,17 +23,14 @@ class RunFiles:
             kept = (line for line in folder.lines(name) if line["step"] <= step)
             write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
         self.validations = folder.lines(VALIDATION)
-        # The usual `SummaryWriter`s import torch, which `eval` and the dummy back end have no use for.
-        self._board = EventFileWriter(str(folder / "tensorboard"), flush_secs=10)
-        # TensorBoard drops what it has from the step of a START on.
-        self._board.add_event(Event(wall_time=time.time(), step=step + 1, session_log={"status": SessionLog.START}))
+        self._board = TensorBoardLog(folder / "tensorboard", step + 1)
 
     def step(self, line: Line) -> None:
         self._append(METRICS, "train", line)
 
     def validation(self, line: Line) -> None:
-        self.validations.append(line)
         self._append(VALIDATION, f"val/{line['split']}", line)
+        self.validations.append(line)
 
     def never_scored(self) -> Line | None:
         """The last step's line, if no rollout of any step was scored."""
@@ -56,16 +51,19 @@ class RunFiles:
         totals = {"val": val, "val_coverage": coverage, "rollouts": rollouts | {"retried": counts.retried}}
         write_json(self._folder / "summary.json", fields | totals)
 
-    def close(self) -> None:
-        self._board.close()
-
     def _append(self, name: str, prefix: str, line: Line) -> None:
-        with (self._folder / name).open("a") as stream:
-            stream.write(f"{json.dumps(line)}\n")
-        # A checkpoint must never be ahead of its metrics.
-        flush_to_disk(self._folder / name)
-        values = [{"tag": tag, "simple_value": value} for tag, value in scalars(prefix, line)]
-        self._board.add_event(Event(wall_time=time.time(), step=line["step"], summary={"value": values}))
+        """A line that cannot be written leaves nothing behind, so it can be written again."""
+        file = self._folder / name
+        size = file.stat().st_size
+        try:
+            with file.open("a") as stream:
+                stream.write(f"{json.dumps(line)}\n")
+            # A checkpoint must never be ahead of its metrics.
+            flush_to_disk(file)
+        except OSError:
+            os.truncate(file, size)
+            raise
+        self._board.scalars(line["step"], scalars(prefix, line))
 
 
 def scalars(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -2,12 +2,10 @@
 
 import asyncio
 import time
-from typing import Any
+from pathlib import Path
 
-import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-
-from rollmesh.rpc.client import Peer, connect
+from rollmesh.rpc.health import answers
+from rollmesh.run import disk
 from rollmesh.runtime.context import ServiceContext
 from rollmesh_learner.reporting.progress import Progress
 from rollmesh_learner.rollouts.client import RolloutClient
@@ -25,14 +23,26 @@ async def report_stalls(mesh: ServiceContext, rollouts: RolloutClient, progress:
         await asyncio.sleep(min(idle, 10 * patience) if idle >= patience else patience - idle)
 
 
+async def report_full_disk(folder: Path, progress: Progress) -> None:
+    """For ever, once each time that it fills."""
+    was_full = False
+    while True:
+        if (full := disk.is_full(folder)) and not was_full:
+            progress.notify(disk.describe_full(folder))
+        was_full = full
+        await asyncio.sleep(disk.LOOK_SECONDS)
+
+
 async def _cause(mesh: ServiceContext, rollouts: RolloutClient, phase: str) -> str | None:
     if phase == "paused":
         return None
+    if disk.is_full(mesh.config.run.dir):
+        return disk.describe_full(mesh.config.run.dir)
     try:
         run = await asyncio.wait_for(rollouts.counts(), _ANSWER_SECONDS)
     except TimeoutError:
         return f"the scheduler at {mesh.address('scheduler')} does not answer, or cannot reach its database"
-    if not await _answers(mesh.peer("gateway")):
+    if not await answers(mesh.peer("gateway"), _ANSWER_SECONDS):
         return f"the gateway at {mesh.address('gateway')} does not answer; it may still be loading the model"
     if phase not in ("rollouts", "validating"):
         return f"the learner is still {phase}"
@@ -41,13 +51,3 @@ async def _cause(mesh: ServiceContext, rollouts: RolloutClient, phase: str) -> s
         return f"{queued} rollouts are queued, and no runner is connected"
     timeout = mesh.config.agent.timeout
     return f"waiting for agents: {running} are running, each for up to {timeout:g} s, and {queued} are queued"
-
-
-async def _answers(peer: Peer) -> bool:
-    async with connect(peer) as channel:
-        health: Any = health_pb2_grpc.HealthStub(channel)
-        try:
-            await health.Check(health_pb2.HealthCheckRequest(), timeout=_ANSWER_SECONDS)
-        except grpc.aio.AioRpcError:
-            return False
-    return True

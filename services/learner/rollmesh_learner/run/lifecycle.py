@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import RollmeshError, describe
+from rollmesh.run.disk import wait_for_room, with_room
 from rollmesh.runtime.waiting import first_of
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.reporting.exporters import Exporters
@@ -23,6 +24,7 @@ from rollmesh_learner.run.controls import Controls
 from rollmesh_learner.run.ranking import Ranking
 from rollmesh_learner.run.state import RunState
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _SECONDS_TO_TIDY_UP = 20
 _DEFAULT_IDLE_STEPS = 20
@@ -63,16 +65,16 @@ class Run:
     async def finish_step(self, report: StepReport, last: bool) -> None:
         """Record a step. Raises if the run has had nothing to learn from for too long."""
         self.state.step = report.step
-        self._record(report)
+        await self._record(report)
         diagnosis = self._diagnose(report)
         await self._between_steps(last=last or bool(diagnosis))
         if diagnosis and not last:
             await self.finish(complete=False)
             raise RollmeshError(diagnosis)
 
-    def _record(self, report: StepReport) -> None:
+    async def _record(self, report: StepReport) -> None:
         line = report.line()
-        self.files.step(line)
+        await self._write(self.files.step, line)
         self.progress.now.policy_version = self.state.policy_version
         self.progress.stepped(line)
         for problem in report.scores.problems():
@@ -110,7 +112,7 @@ class Run:
                 with self.progress.phase("validating"):
                     work = validate(self.config, split, tasks, self.rollouts, self.progress, step, policy_id)
                     scores = await self.unless_stopped(work)
-                self.files.validation({"step": step, "split": split, **scores.as_json()})
+                await self._write(self.files.validation, {"step": step, "split": split, **scores.as_json()})
                 self.progress.validated(self.files.validations[-1])
                 self.exporters.validation(self.files.validations[-1])
                 for problem in scores.problems():
@@ -124,6 +126,8 @@ class Run:
             self.state.seconds = dict(self.progress.seconds)
             if (problem := await self._try_to_save()) and len(self.checkpoints.steps()) > 1:
                 self.checkpoints.keep_only(await self._worth_keeping(1))
+                problem = await self._try_to_save()
+            while problem and await wait_for_room(self.config):
                 problem = await self._try_to_save()
         if problem and must_succeed:
             raise RollmeshError(f"{problem}. Make room, then go on with --resume.")
@@ -144,7 +148,8 @@ class Run:
         await self._let_go()
         saved, best = self.checkpoints.steps(), await self._best()
         unscored = self.files.never_scored() if complete else None
-        self.files.summarise(
+        await self._write(
+            self.files.summarise,
             await self.rollouts.counts(),
             steps=self.state.step,
             complete=complete and not unscored,
@@ -155,6 +160,9 @@ class Run:
         if unscored:
             last = Scores.of(await self.rollouts.consumed("train", unscored["step"]), self.config.agent.on_failure)
             raise RollmeshError(" ".join(["no rollout of any step was scored. In the last step,", *last.problems()]))
+
+    async def _write(self, write: Callable[P, None], *arguments: P.args, **keywords: P.kwargs) -> None:
+        await with_room(self.config, lambda: asyncio.to_thread(write, *arguments, **keywords))
 
     async def _try_to_save(self) -> str | None:
         try:

@@ -30,7 +30,7 @@ class Ranking:
         return max(earned.intersection(steps), key=lambda step: (fmean(scores[step]), step), default=None)
 
     async def _completed(self, line: Line) -> Line:
-        """A line with no `counted` is of an earlier release, whose `reward` is the mean of the scored rollouts alone."""
+        """A line with no `counted` is of an earlier release, whose `reward` covers the scored rollouts alone."""
         if "counted" in line:
             return line
         key = line["split"], line["step"]

@@ -13,6 +13,7 @@ import grpc
 from rollmesh.config import Config
 from rollmesh.errors import RollmeshError
 from rollmesh.rpc.client import persist
+from rollmesh.run.disk import with_room
 from rollmesh.v1 import gateway_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh_learner.backends.threaded import ThreadedBackend
@@ -121,7 +122,8 @@ class WeightPublisher:
         while True:
             policy = pb.Policy(version=state.policy_version, id=state.lineage[-1])
             request = pb.UpdateWeightsRequest(policy=policy, probe_ids=probe)
-            await self._transports[0].offer(request, state.engine_dtype or self._backend.dtype)
+            dtype = state.engine_dtype or self._backend.dtype
+            await with_room(self._config, partial(self._transports[0].offer, request, dtype))
             try:
                 served = await self._update(request)
             except _NoStreamError as error:

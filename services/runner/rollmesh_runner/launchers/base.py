@@ -35,7 +35,7 @@ class AgentResult:
 
 
 TimeLimit = Callable[[], Awaitable[None]]
-"""Call it when the agent starts. It returns when the agent's time is up."""
+"""Call it when the agent starts. It returns when the agent's time is up, and raises if the mesh stays away."""
 
 
 class Launcher(Protocol):
@@ -46,6 +46,9 @@ class Launcher(Protocol):
 
     async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         """Run an agent, or go on with an adopted one. When this returns or is cancelled, all of it has ended."""
+
+    async def ping(self, to_gateway: bool) -> None:
+        """Return once a sidecar that the agents share has answered: its Envoy, and perhaps the gateway through it."""
 
     async def watch(self) -> None:
         """Raise when agents can no longer be run. Never returns."""

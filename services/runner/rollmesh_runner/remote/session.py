@@ -15,6 +15,7 @@ from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2_grpc import GatewayServiceStub
 from rollmesh.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from rollmesh_runner.attempt import AttemptRunner
+from rollmesh_runner.clock import MeshWatch
 from rollmesh_runner.grading.graders import Graders
 from rollmesh_runner.launchers.local.launcher import local_launcher
 from rollmesh_runner.leasing import Leasing
@@ -50,14 +51,18 @@ async def _work(
         _leaving(scheduler := SchedulerServiceStub(scheduler_channel), trainer.runner, member.session),
         local_launcher(config, member.scheduler, member.gateway, member.token, private) as launcher,
     ):
-        gateway = GatewayServiceStub(gateway_channel)
+        gateway, watch = GatewayServiceStub(gateway_channel), MeshWatch(gateway_channel, launcher.ping)
         attempts = AttemptRunner(
-            config, scheduler, gateway, launcher, graders, functools.partial(rollout_log.note, gateway)
+            config, scheduler, gateway, launcher, graders, watch, functools.partial(rollout_log.note, gateway)
         )
         run_attempt = functools.partial(rollout_log.timed, attempts.run)
-        leasing = Leasing(trainer.runner, config.runner.concurrency, scheduler, run_attempt, member.session)
+        leasing = Leasing(
+            trainer.runner, config.runner.concurrency, scheduler, run_attempt, watch.outages, member.session
+        )
         trainer.say(f"Joined {trainer.address} as {trainer.runner}.")
-        await first_of(launcher.watch(), leasing.work(member.registered), _tell_outages(scheduler_channel, trainer))
+        await first_of(
+            launcher.watch(), watch.run(), leasing.work(member.registered), _tell_outages(scheduler_channel, trainer)
+        )
 
 
 @contextlib.asynccontextmanager

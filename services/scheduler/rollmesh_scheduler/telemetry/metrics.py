@@ -26,7 +26,7 @@ for _name in ("scored", "unscored", "failed", "cancelled"):
     _ATTEMPTS.labels(_name)
 for _name in ("exception", "exit_status", "timeout"):
     _FAILURES.labels("agent", _cause(_name))
-for _name in ("lease_expired", "mesh_error", "runner_restarted", "unsealed"):
+for _name in ("lease_expired", "mesh_away", "mesh_error", "runner_restarted", "unsealed"):
     _FAILURES.labels("infrastructure", _cause(_name))
     _RETRIES.labels(_name)
 

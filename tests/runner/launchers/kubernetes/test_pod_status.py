@@ -1,10 +1,16 @@
 """Whose fault a pod's end is, for the ends that are hard to bring about on a real cluster."""
 
+import json
+import random
+
 import pytest
 
+from rollmesh import limits
 from rollmesh.v1.scheduler_pb2 import FAULT_AGENT, FAULT_INFRASTRUCTURE
 from rollmesh_runner.launchers.kubernetes import pod_status
 from rollmesh_runner.launchers.kubernetes.manifests import Output, Workload
+from rollmesh_sidecar import handover
+from rollmesh_sidecar.pod import read_output
 
 WORKLOAD = Workload({}, [], "agent", Output.PRINTED)
 PRESSURE = "The node was low on resource: ephemeral-storage. Container agent was using 9Gi, request is 0."
@@ -43,6 +49,36 @@ def test_fault_and_cause(ended, fault, cause):
 
 def test_agent_is_not_blamed_while_spans_that_might_clear_it_are_missing():
     assert pod_status.result(pod(1), WORKLOAD, None, "").failure.fault == FAULT_INFRASTRUCTURE
+
+
+def test_agent_that_fails_after_an_outage_inside_its_pod_is_not_blamed():
+    log = f"ready{handover.report_outage('it could not reach the gateway')}\n".encode() + handover.report(b"")
+    timed_out = pod(metadata={"annotations": {pod_status.TIMED_OUT_ANNOTATION: "5"}})
+    results = [pod_status.result(one, WORKLOAD, b"", "", handover.reported_outage(log)) for one in (timed_out, pod(0))]
+    assert [result.failure.fault for result in results] == [FAULT_INFRASTRUCTURE, 0]
+    assert results[0].failure.error == "the agent failed, but it could not reach the gateway"
+    assert not handover.reported_outage(b"ready" + handover.report(b"\nrollmesh-outage:made up"))
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        (lambda: "ж" * (limits.OUTPUT_BYTES // 2), ""),
+        (lambda: "\0" * limits.OUTPUT_BYTES, ""),
+        (lambda: "ж" * (limits.OUTPUT_BYTES // 2) + "!", "output_too_large"),
+        (lambda: random.Random(0).randbytes(2 * limits.OUTPUT_BYTES).hex(), "output_too_large"),
+    ],
+    ids=["cyrillic", "escapes", "one byte over", "too large for a log"],
+)
+def test_returned_output_counts_as_its_utf8_and_its_report_fits_a_kubelets_log(tmp_path, output, cause):
+    output = output()
+    (tmp_path / "output").write_text(json.dumps({"output": output}, ensure_ascii=False, separators=(",", ":")))
+    log = handover.report(read_output(tmp_path / "output"))
+    assert len(log) < 10 * limits.MIB
+    result = pod_status.result(pod(0), Workload({}, [], "agent", Output.RETURNED), handover.reported_output(log), "")
+    assert result.failure.cause == cause
+    kept = cause or json.loads(result.output_json) == output
+    assert kept
 
 
 def test_failed_firewall_says_how_to_do_without():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -139,7 +141,9 @@ class TorchEngine:
         self._check_ids(prompt)
         grammar = None
         if sampling.json_schema is not None:
+            sampling.working(math.inf)
             grammar = await asyncio.to_thread(self._grammars.compile, sampling.json_schema, sampling.stop_ids)
+            sampling.working(0)
         return Generation(prompt, sampling, min(len(prompt) + sampling.max_tokens, self.context_length), grammar)
 
     def _check_ids(self, ids: Sequence[int]) -> None:
@@ -152,6 +156,8 @@ class TorchEngine:
             raise EngineError("the engine was closed")
         self._arrivals.append(reply)
         self._inboxes[reply] = asyncio.Queue()
+        if len(self._inboxes) <= self._config.inference.max_batch_size:
+            reply.sampling.working(math.inf)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         return self._inboxes[reply]
@@ -162,9 +168,20 @@ class TorchEngine:
         while not self._closed and (self._arrivals or not self._batcher.idle):
             arrivals, self._arrivals, started = self._arrivals, [], time.monotonic()
             for reply, outcome in await self._on_thread(self._batcher.step, arrivals):
+                reply.passes_without_token = 0
                 if inbox := self._inboxes.get(reply):
                     inbox.put_nowait(outcome)
             self._step_seconds = time.monotonic() - started
+            self._tell_who_is_next()
+
+    def _tell_who_is_next(self) -> None:
+        """Of the batch's replies that get no tokens, the first is being read. The others wait for it, or for room."""
+        going_on, reading = (reply for reply in self._inboxes if not reply.ended), None
+        for reply in itertools.islice(going_on, self._config.inference.max_batch_size):
+            stuck = reply.passes_without_token > 1
+            reading = reading or (reply if stuck else None)
+            reply.sampling.working(0 if stuck and reply is not reading else math.inf)
+            reply.passes_without_token += 1
 
     async def _gather(self) -> None:
         """Stay idle while calls arrive faster than passes are made. An early pass would only slow the other agents."""

@@ -22,6 +22,7 @@ class Generation:
         self.ended = False
         """Set when it finishes or fails, and by the event loop when its caller leaves."""
         self.sampling = sampling
+        self.passes_without_token = 0
         self._max_length = max_length
         self._grammar = grammar
         self._stop_ids = grammar.stop_ids if grammar else sampling.stop_ids

@@ -8,22 +8,31 @@ from rollmesh.errors import RollmeshError
 from rollmesh_gateway.engines.base import Chunk, Sampling
 from rollmesh_gateway.engines.vllm.replica import Replica, ReplicaError
 
+# A call that gets no token for longer than a slow pass, or than its prefill at this many tokens a second, is waiting.
+_PASS_SECONDS, _PREFILL_RATE = 1.0, 5000
+
 
 async def sample(
     replica: Replica, prompt: Sequence[int], sampled: list[int], sampling: Sampling
 ) -> AsyncGenerator[Chunk, None]:
     """The rest of a reply that begins with `sampled`."""
-    finished = False
+    finished, call = False, object()
+    prefill_seconds = _PASS_SECONDS + (len(prompt) + len(sampled)) / _PREFILL_RATE
+    replica.unstarted.join(call, lambda: sampling.working(prefill_seconds))
     try:
         async with aclosing(replica.stream(_request(prompt, sampled, sampling))) as choices:
             # Read past the last chunk, so that the connection can be used again.
             async for choice in choices:
+                replica.unstarted.leave(call)
+                sampling.working(_PASS_SECONDS)
                 chunk = _chunk(choice, sampling.top_logprobs)
                 finished = chunk.finish is not None
                 yield chunk
     except ReplicaError:
         if not finished:
             raise
+    finally:
+        replica.unstarted.leave(call)
     if not finished:
         raise ReplicaError("its reply ended early")
 

@@ -15,6 +15,7 @@ from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.transfer.stream import Address, Order, Stream
 from rollmesh_gateway.engines.base import BadSamplingError, Fingerprint
+from rollmesh_gateway.engines.vllm.line import Line
 from rollmesh_gateway.engines.vllm.plugins.rollmesh_vllm_guard import INSTANCE_HEADER
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class Replica:
         """Whether it holds the current weights, and so may be given calls."""
         self.asleep = False
         self.open_calls = 0
+        self.unstarted = Line()
         self._colocated = colocated
         self._health_timeout = health_timeout
         self._instance: str | None = None

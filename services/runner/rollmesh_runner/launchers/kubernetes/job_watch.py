@@ -54,7 +54,9 @@ class JobWatch:
         await self.pods.until(name, self._has_stopped, _STOP_SECONDS)
         pod = self._pod
         printed, report = await asyncio.gather(self._log(agent), self._log(SIDECAR))
-        return pod_status.result(pod, self.workload, handover.reported_output(report), _text(printed))
+        return pod_status.result(
+            pod, self.workload, handover.reported_output(report), _text(printed), handover.reported_outage(report)
+        )
 
     def _agent_has_ended(self, pod: Json) -> bool:
         return pod_status.state(pod, self.workload.agent, "terminated") is not None or pod_status.is_over(pod)

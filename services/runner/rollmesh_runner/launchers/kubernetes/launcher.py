@@ -49,6 +49,9 @@ class KubernetesLauncher:
     def adopted(self) -> Sequence[str]:
         return self._adopted
 
+    async def ping(self, to_gateway: bool) -> None:
+        """Each pod has a sidecar of its own, which reports its own outages."""
+
     async def watch(self) -> None:
         self._watching = asyncio.current_task()
         await asyncio.gather(self._pods.watch(), self._remove_unclaimed())

@@ -38,7 +38,7 @@ _AGENT_PORT, _PROXY_PORT = 15001, 15002
 _PART_BYTES = 512 * 1024
 _ENVIRONMENT_BYTES = 384 * 1024
 _VARIABLE_BYTES = 128 * 1024 - 2  # Linux's limit on a name and its value
-# These two remove a Job whose runner never comes back. The first allows for time held for weight updates.
+# These two remove a Job whose runner never comes back. The first allows for time spent waiting for the mesh.
 _ABANDONED_AFTER, _KEPT_WHEN_ENDED = 3600, 600
 _PYTHON_MODULES = {"start.py": start_agent, "python_agent.py": python_agent, "rollmesh/entry.py": rollmesh.entry}
 

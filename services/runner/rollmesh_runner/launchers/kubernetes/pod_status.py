@@ -2,7 +2,6 @@
 
 import re
 
-from rollmesh import limits
 from rollmesh.json_types import Json
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers import outcome
@@ -90,12 +89,19 @@ def failed_start(pod: Json) -> pb.Result:
     return infrastructure_failure("bad_container", "the pod ended before the agent started")
 
 
-def result(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
+def result(pod: Json, workload: Workload, output: bytes | None, log: str, outage: str = "") -> AgentResult:
     """How the agent of a finished pod ended. `output` is None if the sidecar did not report."""
+    ended = _result(pod, workload, output, log)
+    if outage and ended.failure.cause in ("timeout", "exception", "exit_status"):
+        return AgentResult(infrastructure_failure("sidecar_lost", f"the agent failed, but {outage}"), log=log)
+    return ended
+
+
+def _result(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
     ended = state(pod, workload.agent, "terminated") or {}
     if failure := disruption(pod) or _pod_failure(pod, ended, reported=output is not None):
         return AgentResult(failure, log=log)
-    if len(output or b"") > limits.OUTPUT_BYTES:
+    if len(output or b"") > outcome.most_bytes(workload.output == Output.RETURNED):
         return outcome.output_too_large(log)
     read = {Output.RETURNED: outcome.returned, Output.PRINTED: outcome.printed}.get(workload.output)
     answer = read((output or b"").decode(errors="replace")) if read else {}
@@ -113,6 +119,7 @@ def _pod_failure(pod: Json, ended: Json, reported: bool) -> pb.Result | None:
     if restarted := next((name for name in (ENVOY, SIDECAR) if container(pod, name).get("restartCount")), None):
         why = container(pod, restarted).get("lastState", {}).get("terminated", {}).get("reason", "unknown")
         return infrastructure_failure("sidecar_lost", f"{restarted} was restarted ({why})")
+    # Before the report: an agent that ignores SIGTERM leaves its sidecar no time for one, and must not gain a retry.
     if seconds := pod["metadata"].get("annotations", {}).get(TIMED_OUT_ANNOTATION):
         return agent_failure("timeout", f"the agent was still running after {seconds} s")
     if not reported:

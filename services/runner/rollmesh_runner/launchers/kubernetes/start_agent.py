@@ -3,11 +3,16 @@
 import importlib
 import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
 
 def main(entry: str, output: str) -> None:
+    # So that `python` is this one, also when `agent.python` names an environment that the image never activated.
+    folder, name = os.path.split(sys.executable)
+    if shutil.which(name) != sys.executable:
+        os.environ["PATH"] = os.pathsep.join([folder, *os.get_exec_path()])
     # These are too large for a container's environment, but not for that of a process which is already running.
     os.environ.update(json.loads(Path(__file__).with_name("env.json").read_bytes()))
     python_agent = importlib.import_module("python_agent")

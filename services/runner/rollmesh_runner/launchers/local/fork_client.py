@@ -22,7 +22,7 @@ from rollmesh_runner.launchers import outcome
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.base import AgentResult, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.local.capture import Capture, Pipe
-from rollmesh_runner.launchers.local.programs import agent_python, search_path
+from rollmesh_runner.launchers.local.programs import activation, agent_python
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import plan_sandbox, why_none
 from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, WORK
 
@@ -30,6 +30,8 @@ _PARENT = Path(__file__).with_name("forkserver") / "server.py"
 NO_ATTEMPT = AttemptClaims("1" * 32, "1" * 16, "none-0", 1, False, 0)
 # These would send an agent's traffic past its sidecar, or sign it with the user's own key. The last is the runner's.
 _NOT_INHERITED = ("OTEL_EXPORTER_", "ANTHROPIC_AUTH_TOKEN", "WANDB_API_KEY", "GRPC_ENABLE_FORK_SUPPORT")
+
+_SECONDS_TO_FORK = 120
 
 
 class _NotStartedError(Exception):
@@ -77,7 +79,7 @@ class ForkClient:
             yield str(Path(folder, "task.json")), None
 
     async def _run(self, order: dict[str, Any], time_limit: TimeLimit) -> AgentResult:
-        log, output = Capture(limits.LOG_BYTES), Capture(limits.OUTPUT_BYTES)
+        log, output = Capture(limits.LOG_BYTES), Capture(outcome.most_bytes(not self._agent.command))
         pipes = [Pipe([log, output] if self._agent.command else [log]), Pipe([log]), Pipe([output])]
         failure = None
         try:
@@ -105,6 +107,9 @@ class ForkClient:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         with contextlib.closing(writer):
             writer.write(json.dumps(order).encode() + b"\n")
+            # The agent's clock must not run while the fork server is busy or frozen.
+            if await first_of(reader.readline(), asyncio.sleep(_SECONDS_TO_FORK)) is None:
+                raise _NotStartedError(f"the fork server did not answer in {_SECONDS_TO_FORK} s")
             try:
                 answer = await first_of(reader.readline(), time_limit())
             finally:
@@ -157,6 +162,7 @@ async def start_fork_server(
     }
     withheld = {*varying, *config.key_variables}
     inherited = _inherited_environment(sandboxed=bool(sandbox), network=config.sandbox.network)
+    inherited |= activation(config) | (sandbox.variables if sandbox else {})
     env = {name: value for name, value in inherited.items() if name not in withheld} | constant
     python = sandbox.python if sandbox else [agent_python(config)]
     command = [*python, str(_PARENT), json.dumps(plan)]
@@ -174,7 +180,7 @@ def _inherited_environment(sandboxed: bool, network: bool) -> dict[str, str]:
     left_out = (*_NOT_INHERITED, "XDG_") if sandboxed else _NOT_INHERITED
     env = {name: value for name, value in environment_without_credentials().items() if not name.startswith(left_out)}
     direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
-    env |= {"no_proxy": direct, "NO_PROXY": direct, "PATH": search_path(), "PYTHONUNBUFFERED": "1"}
+    env |= {"no_proxy": direct, "NO_PROXY": direct, "PYTHONUNBUFFERED": "1"}
     if sandboxed:
         # Python would look for `pip install --user` packages under the new HOME.
         env |= {"HOME": WORK, "TMPDIR": WORK, "PYTHONUSERBASE": site.getuserbase()}

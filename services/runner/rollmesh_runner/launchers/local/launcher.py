@@ -51,6 +51,9 @@ class LocalLauncher:
         """Wait until every finished request's span is stored. While Envoy is down, this does not return."""
         await persist(lambda: self._relay.Flush(sidecar_pb2.FlushRequest()))
 
+    async def ping(self, to_gateway: bool) -> None:
+        await persist(lambda: self._relay.Ping(sidecar_pb2.PingRequest(to_gateway=to_gateway)))
+
     async def watch(self) -> None:
         await first_of(self._watch_sidecar(), self._forks.watch())
 

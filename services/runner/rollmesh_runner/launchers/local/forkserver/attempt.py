@@ -19,12 +19,13 @@ _CONFINED = b"\0"
 def keep(plan: dict[str, Any], sandbox: Namespaces | None, control: int, *outputs: int) -> None:
     """Start the agent, wait until it or the runner is gone, and end what is left.
 
-    The runner is told the exit status, or else why there could be no sandbox.
+    The runner is told when to start the clock, and then the exit status, or else why there could be no sandbox.
     """
     with open(control, "rb", closefd=False) as stream:
         order = json.loads(stream.readline() or "null")
     if order is None:
         return
+    os.write(control, b"\n")
     try:
         agent = _fork_confined(sandbox, order) if sandbox else reaper.fork_watched()
     except OSError as error:

@@ -1,0 +1,97 @@
+"""The agent's clock, which stops while the mesh keeps the agent waiting."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from rollmesh.config import Config
+from rollmesh.rewards.faults import Waits
+from rollmesh.rpc.client import bearer, persist
+from rollmesh.rpc.health import until_it_answers
+from rollmesh.runtime.outages import Outages
+from rollmesh.runtime.waiting import first_of
+from rollmesh.v1 import gateway_pb2, gateway_pb2_grpc
+from rollmesh.v1 import scheduler_pb2 as pb
+
+_PATIENCE_SECONDS = 1.0
+# A clock that has stopped just short of its limit is looked at no more often than this.
+_SHORTEST_LOOK = 0.25
+
+
+class MeshAwayError(Exception):
+    """The mesh has kept an agent waiting for longer than `mesh.max_wait_seconds`."""
+
+
+class MeshWatch:
+    """A runner's view of the services that its agents depend on. Its heartbeats tell of the scheduler."""
+
+    def __init__(self, gateway: grpc.aio.Channel, ping_sidecar: Callable[[bool], Awaitable[None]]) -> None:
+        self.outages = Outages(_PATIENCE_SECONDS)
+        self.ping_sidecar = ping_sidecar
+        self._gateway = gateway
+
+    async def run(self) -> None:
+        gateway = self.outages.watch("the gateway", lambda: until_it_answers(self._gateway))
+        await first_of(gateway, self.outages.watch("the sidecar or Envoy", lambda: self.ping_sidecar(False)))
+
+
+class AgentClock:
+    def __init__(
+        self, config: Config, lease: pb.Lease, gateway: gateway_pb2_grpc.GatewayServiceStub, mesh: MeshWatch
+    ) -> None:
+        self._timeout = config.agent.timeout
+        self._max_wait = config.mesh.longest_wait
+        self._lease = lease
+        self._gateway = gateway
+        self._mesh = mesh
+        self._started = self._stopped = time.monotonic()
+        self._gateway_restarted = False
+
+    async def run_out(self) -> None:
+        """Call it when the agent starts, and cancel it when the agent ends. It returns when the time is up."""
+        self._started, left = time.monotonic(), self._timeout
+        try:
+            while left > 0:
+                await asyncio.sleep(min(max(left, _SHORTEST_LOOK), self._max_wait / 4))
+                # The agent's whole path must answer, or an outage that has only just begun would pass for its time.
+                await self._mesh.ping_sidecar(True)
+                held, now = await self._held(), time.monotonic()
+                away = self._mesh.outages.seconds_between(self._started, now)
+                left = self._started + self._timeout + held + away - now
+        finally:
+            self._stopped = time.monotonic()
+
+    async def give_up(self) -> Any:
+        """Raise when a service has been silent for too long. Never returns."""
+        while True:
+            silent = self._mesh.outages.silent()
+            if (longest := max(silent.values(), default=0)) >= self._max_wait:
+                raise self._away(f"{max(silent, key=silent.__getitem__)} did not answer")
+            await asyncio.sleep(self._max_wait - longest if silent else self._max_wait / 2)
+
+    def waits(self) -> Waits:
+        """Once the agent has ended."""
+        outages, to_monotonic = self._mesh.outages, time.monotonic() - time.time()
+        return Waits(
+            outage_seconds=lambda start, end: outages.seconds_between(start + to_monotonic, end + to_monotonic),
+            started=self._started - to_monotonic,
+            ended=self._stopped - to_monotonic,
+            gateway_restarted=self._gateway_restarted,
+        )
+
+    async def _held(self) -> float:
+        request = gateway_pb2.GetHeldTimeRequest(attempt_id=self._lease.attempt_id)
+        token, age = bearer(self._lease.sidecar_credential), time.monotonic() - self._started
+        held: gateway_pb2.GetHeldTimeResponse = await persist(
+            lambda: self._gateway.GetHeldTime(request, metadata=token)
+        )
+        self._gateway_restarted |= held.HasField("uptime_seconds") and held.uptime_seconds < age
+        if held.stalled_seconds >= self._max_wait:
+            raise self._away("the engine sampled nothing")
+        return held.seconds
+
+    def _away(self, what: str) -> MeshAwayError:
+        return MeshAwayError(f"{what} for {self._max_wait:g} s (mesh.max_wait_seconds)")

@@ -1,0 +1,60 @@
+"""When services that an agent depends on did not answer."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+
+from rollmesh.runtime.waiting import Changes
+
+_PROBE_SECONDS = 0.5
+_REMEMBERED = 1000
+
+
+class Outages:
+    """An outage lasts from a service's last answer to its next, if that one is late.
+
+    A watcher that is frozen itself sees the same, which is right: it could not vouch for anything meanwhile.
+    """
+
+    def __init__(self, patience: float) -> None:
+        """An answer is late if it takes `patience` seconds."""
+        self._patience = patience
+        self._last: dict[str, tuple[float, float]] = {}
+        """By service, when it last answered, and when its next answer will be late."""
+        self._past: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED)
+        self._answers = Changes()
+
+    async def watch(self, service: str, ping: Callable[[], Awaitable[object]]) -> None:
+        """For ever. `ping` returns once the service has answered."""
+        self.answered(service, 0)
+        while True:
+            await ping()
+            self.answered(service, _PROBE_SECONDS)
+            await asyncio.sleep(_PROBE_SECONDS)
+
+    def answered(self, service: str, next_in: float) -> None:
+        now = time.monotonic()
+        last, late = self._last.get(service, (now, now))
+        if now > late:
+            self._past.append((last, now))
+        self._last[service] = now, now + next_in + self._patience
+        self._answers.announce()
+
+    def silent(self) -> dict[str, float]:
+        """The services that are away now, each with the seconds since its last answer."""
+        now = time.monotonic()
+        return {service: now - last for service, (last, late) in self._last.items() if now > late}
+
+    async def until_all_answer(self) -> None:
+        while self.silent():
+            await self._answers.next().wait()
+
+    def seconds_between(self, start: float, end: float) -> float:
+        """How much of this stretch of `time.monotonic` any service was away."""
+        now = time.monotonic()
+        total, reached = 0.0, start
+        for began, ended in sorted([*self._past, *((now - seconds, now) for seconds in self.silent().values())]):
+            total += max(0.0, min(ended, end) - max(began, reached))
+            reached = max(reached, ended)
+        return total
