@@ -348,3 +348,29 @@ async def test_provider_is_reached_through_the_proxy_with_the_password_in_its_ur
             assert (await client.chat(model="judge")).status == 200
 
     assert proxy.requests[0][1] == "Basic dTpw"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_stop_string_that_is_to_stay_is_found_by_the_gateway_whatever_the_provider(tmp_path, stream):
+    pieces = ["<lookup>Oslo</look", "up> It is", " cold.</lookup>"]
+    whole = {"choices": [{"message": {"content": "".join(pieces)}, "finish_reason": "length"}], "usage": USAGE}
+    events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
+    events.append({"choices": [{"delta": {}, "finish_reason": "length"}], "usage": USAGE})
+    async with forwarding(tmp_path, events if stream else whole) as (client, provider):
+        await client.chat(model="judge", stop=["is", "</lookup>"], include_stop_str_in_output=True, stream=stream)
+        (record,) = await client.records()
+
+    assert not {"stop", "include_stop_str_in_output"} & set(provider.requests[0][2])
+    assert orjson.loads(record.reply_json)["content"] == "<lookup>Oslo</lookup>"
+    assert (record.finish_reason, record.completion_tokens) == ("stop", 3)
+
+
+async def test_begun_reply_and_vllms_schema_reach_the_provider(tmp_path):
+    begun = [*HELLO, {"role": "assistant", "content": "The"}]
+    async with forwarding(tmp_path, GOOD, GOOD) as (client, provider):
+        await client.chat(begun, model="judge", continue_final_message=True)
+        await client.request("/v1/completions", {"model": "judge", "prompt": "Oslo", "guided_json": PARAMETERS})
+
+    continued, constrained = (body for _, _, body in provider.requests)
+    assert (continued["continue_final_message"], continued["add_generation_prompt"]) == (True, False)
+    assert constrained["response_format"]["json_schema"]["schema"] == PARAMETERS
