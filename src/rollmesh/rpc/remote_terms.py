@@ -22,7 +22,12 @@ def terms(config: Config) -> dict[str, str]:
         # Constants, such as a tool's address or key, may well differ between machines.
         "agent.env": {name: text for name, text in agent.env.items() if "{{" in text or "{%" in text},
         "agent.timeout": agent.timeout,
-        "grader": [grader.model_dump(include={"name", "entry", "args", "weight", "style"}) for grader in config.grader],
+        "grader": [
+            grader.model_dump(include={"name", "entry", "args", "weight", "style"})
+            # Left out at its default, so that a runner of an earlier release still agrees.
+            | grader.model_dump(include={"on_error"}, exclude_defaults=True)
+            for grader in config.grader
+        ],
         "data.hidden": sorted(config.data.hidden),
         "model.others": sorted(config.model.others),
     }
