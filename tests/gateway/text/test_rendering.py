@@ -16,6 +16,7 @@ from rollmesh_gateway.text.prompt_encoder import PieceCache
 from rollmesh_gateway.text.tokenizer import ByteTokenizer
 from tests.conftest import SMALL_MODEL
 from tests.gateway.harness import HELLO, TOOL, make_mesh
+from tests.gateway.text.trl_templates import chat_for
 from tests.gateway.vocabularies import FAMILIES, byte_level, sentence_piece, template_file
 
 
@@ -167,8 +168,8 @@ def test_token_that_ends_the_templates_turn_ends_a_reply():
 
 
 def test_conversation_that_the_template_refuses_is_the_agents_error():
-    with pytest.raises(ApiError, match="must alternate") as refusal:
-        prompt_ids(chat_format(byte_level("gemma")), [{"role": "assistant", "content": "Hi"}])
+    with pytest.raises(ApiError, match="Unexpected reasoning effort") as refusal:
+        prompt_ids(chat_for("qwen3_8"), HELLO, chat_template_kwargs={"reasoning_effort": "heroic"})
     assert refusal.value.status == 400
 
 

@@ -5,6 +5,7 @@ and `make_backend`, a function from config sections, such as `algorithm={...}`, 
 closes one back end before it makes the next.
 """
 
+import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -28,6 +29,10 @@ RATE = 1e-3
 # With the default, AdamW's first step is the gradient's sign, which hides its size and magnifies its rounding.
 GENTLE = {"optimizer": {"eps": 1e-2}}
 CLASSIC = {"loss": "clip", "average": "token", "kl_coefficient": 0.5, "passes_per_batch": 2}
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def sample(model, prompt, completion, temperature=1.0, shift=0.0):
@@ -92,6 +97,15 @@ def plain_training(folder, batch, algorithm, temperature=1.0):
 def new_folder(parent, name):
     (parent / name).mkdir()
     return parent / name
+
+
+def base_model(source, folder):
+    """A copy whose tokenizer has ChatML's tokens, and uses neither."""
+    shutil.copytree(source, folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def exported(backend, parent, name="weights"):
@@ -179,6 +193,27 @@ class BackendContract:
             backend.train(batch)
             assert_same_weights(exported(backend, tmp_path, "resumed"), unbroken, tolerance=0)
         assert transformers.AutoTokenizer.from_pretrained(folder).encode("a b")
+
+    @pytest.mark.parametrize("lora", [None, {"rank": 4}], ids=["full", "lora"])
+    def test_a_checkpoint_of_a_base_model_has_the_format_that_was_trained(
+        self, make_backend, model_folder, tmp_path, lora
+    ):
+        base, folder = base_model(model_folder, tmp_path / "base"), new_folder(tmp_path, "checkpoint")
+        (tmp_path / "chat.jinja").write_text(CHATML)
+        options = {"name": str(base), "chat_template": str(tmp_path / "chat.jinja")}
+        with closing(make_backend(model_options=options, learner={"lora": lora})) as backend:
+            backend.save(folder)
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Hi"}], add_generation_prompt=True, tokenize=False
+        )
+        assert (prompt, tokenizer.eos_token) == (
+            "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n",
+            "<|im_end|>",
+        )
+        ends = tokenizer.convert_tokens_to_ids(["<|im_end|>", "<end>"])
+        assert plain_model(folder).generation_config.eos_token_id[:2] == ends
 
     def test_a_loss_that_is_not_finite_stops_the_step_and_leaves_the_weights(self, make_backend, plain, tmp_path):
         batch = example_batch(plain)

@@ -12,7 +12,8 @@ class ReplyBuilder:
         self._exchange = exchange
         self._choice = choice
         self._chat = chat
-        self._decoder = Detokenizer(chat.tokenizer, exchange.request.stop)
+        goes_on = bool(prompt.begun) or exchange.request.prompt is not None
+        self._decoder = Detokenizer(chat.tokenizer, exchange.request.stop, goes_on)
         self._reader = chat.reader(exchange.request, prompt)
         self._token_by_token = exchange.request.stream or bool(exchange.request.stop)
 
@@ -36,8 +37,8 @@ class ReplyBuilder:
         if self._token_by_token:
             text += self._decoder.flush()
         else:
-            text = self._chat.tokenizer.decode(self._without_stop_token(choice.ids))
-        parsed = self._reader.finish(text, choice.ids)
+            text = self._decoder.decode(self._without_stop_token(choice.ids))
+        parsed = self._reader.finish(text, self._without_stop_token(choice.ids))
         calls = parsed.calls if self._exchange.request.parallel_tool_calls else parsed.calls[:1]
         # Some templates show a call's ID to the model, so a seeded run must give the same ones again.
         stem = f"call_{self._exchange.seeds[choice.index]:016x}"

@@ -8,126 +8,117 @@ from typing import Any
 import numpy as np
 
 from rollmesh.config.model import ModelConfig
-from rollmesh.errors import UsageError, describe
-from rollmesh.json_types import Json
+from rollmesh.errors import describe
+from rollmesh.models.chat_template import ANSWER, QUESTION, ChatTemplate
 from rollmesh.tokens import Tokens
 from rollmesh_gateway.calls.types import Request
 from rollmesh_gateway.http.errors import ApiError, ContextLengthError
-from rollmesh_gateway.text.messages import for_template, with_system_as_user, with_tools_as_text
+from rollmesh_gateway.text.begun_turn import PromptText, TurnStarter
+from rollmesh_gateway.text.conversation import ConversationWriter
 from rollmesh_gateway.text.prompt_encoder import PieceCache, PromptEncoder
-from rollmesh_gateway.text.reply_parser import END_THINK, THINK, ReplyParser, State
-from rollmesh_gateway.text.template import ChatTemplate
+from rollmesh_gateway.text.reply_parser import ReplyParser
+from rollmesh_gateway.text.template import ToolSupport
 from rollmesh_gateway.text.tokenizer import BREAK, Tokenizer
-from rollmesh_gateway.text.tool_families import RendererSyntax, find_syntax
-from rollmesh_gateway.text.tool_syntax import BareJson, Hermes, Parsed
+from rollmesh_gateway.text.tool_families import find_syntax
+from rollmesh_gateway.text.tool_syntax import THINK_TAGS, BareJson, Hermes, Parsed, Part, ReplyContext
 
 log = logging.getLogger(__name__)
 
-_PLAIN_TEMPLATE = """\
-{{ bos_token }}{% for message in messages %}
-{{ message.role | capitalize }}: {{ message.content }}{{ eos_token if message.role == "assistant" }}
-
-{% endfor %}
-{% if add_generation_prompt %}Assistant:{% endif %}"""
-# Enough for a parser to see whether the prompt opened the reasoning.
+_SYSTEM = {"role": "system", "content": "probe_system"}
+# Enough for a parser to see how the prompt opened the turn.
 _PROMPT_END = 64
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
     ids: Tokens
-    opens_reasoning: bool = False
+    part: Part = "start"
+    """The part of the assistant's turn that the reply goes on with."""
+    begun: str = ""
+    """What the agent has written of that part."""
 
 
 class ChatFormat:
     def __init__(self, model: ModelConfig, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        source = _template_source(model, tokenizer)
-        try:
-            self._template = ChatTemplate(source, tokenizer.named_tokens | model.chat_template_kwargs)
-            sample = self._template.plain_conversation()
-        except Exception as error:
-            raise UsageError(f"model.chat_template: the chat template does not work: {describe(error)}") from error
+        if not (model.chat_template or tokenizer.chat_template):
+            message = "%s has no chat template, so turns are written as `User: ...`; set model.chat_template"
+            log.warning(message, model.name)
+        template = ChatTemplate.load(model, tokenizer.chat_template, tokenizer.named_tokens)
+        self._encoder = _encoder_for(template, tokenizer)
 
-        # Some tokenizers do not mark the tokens that start and end a turn as special.
-        turn_tokens = {token for token in tokenizer.added_tokens if token.strip() and token in sample}
-        turn_tokens -= {THINK, END_THINK}
-        self._encoder = PromptEncoder(
-            tokenizer, (tokenizer.special_tokens - {THINK, END_THINK}) | turn_tokens, turn_tokens
-        )
-
-        syntax = find_syntax(model, self._template, tokenizer)
-        self.tools_as_text = syntax is None or not self._template.takes_tools
+        support = ToolSupport(template)
+        syntax = find_syntax(model, support, tokenizer)
+        self.tools_as_text = syntax is None or not support.takes_tools
         self._syntax = syntax or Hermes()
-        self._thinks = END_THINK in source or THINK in source
-        if model.reasoning_parser != "auto":
-            self._thinks = model.reasoning_parser == "think"
 
-        ending = self._template.after_reply().lstrip()
-        self.stop_ids = frozenset(
-            tokenizer.stop_ids
-            | {tokenizer.added_tokens[token] for token in turn_tokens if ending.startswith(token)}
-            | (syntax.stop_ids if isinstance(syntax, RendererSyntax) else set())
-        )
+        has_think = THINK_TAGS.start in template.source or THINK_TAGS.end in template.source
+        tags = self._syntax.reasoning_tags or (THINK_TAGS if has_think or model.reasoning_parser == "think" else None)
+        self._starter = TurnStarter(template, tags)
+        self._tags = None if model.reasoning_parser == "none" and tags is THINK_TAGS else tags
+
+        added = tokenizer.added_tokens
+        ends = template.turn_ends(added)
+        self._writer = ConversationWriter(support, self.tools_as_text, ends, self._encoder.as_text)
+        stop_tokens = {*ends, *self._syntax.stop_tokens} & added.keys()
+        self.stop_ids = frozenset(tokenizer.stop_ids | {added[token] for token in stop_tokens})
 
     def prompt(self, request: Request, pieces: PieceCache, limit: int) -> Prompt:
         """What is sure to have more than `limit` tokens is refused before it is tokenised."""
         if len(request.messages) > limit:
             raise ContextLengthError(limit)
-        text = request.prompt if isinstance(request.prompt, str) else self.render(request)
-        most = limit * self.tokenizer.longest_token
+        written = PromptText(request.prompt) if isinstance(request.prompt, str) else self._write(request)
+        text, most = written.text, limit * self.tokenizer.longest_token
         if len(text) > most and len(text.replace(BREAK, "")) > most:
             raise ContextLengthError(limit)
         if request.prompt is not None:
             return Prompt(np.array(self.tokenizer.encode(text, document=True), np.int32))
-        return Prompt(self._encoder.encode(text, pieces), text[-_PROMPT_END:].rstrip().endswith(THINK))
+        return Prompt(self._encoder.encode(text, pieces), written.part, written.begun)
 
-    def render(self, request: Request) -> str:
-        messages, tools = self._fit(request.messages, request.tools)
-        messages, tools, variables = self._encoder.as_text([messages, tools, request.template_kwargs])
-        begun: str = messages.pop()["content"] if request.continues else ""
+    def _write(self, request: Request) -> PromptText:
+        messages, variables = request.messages, request.template_kwargs
+        # A turn that has made its calls is over.
+        continues = request.continues and not messages[-1].get("tool_calls")
         try:
-            return self._template.render(messages, tools, variables) + begun
+            text = self._writer.write(messages[:-1] if continues else messages, request.tools, variables)
         except Exception as error:  # a template refuses by raising anything at all
             message = f"The model's chat template cannot render these messages: {describe(error)[:500]}"
             raise ApiError(message.replace(BREAK, ""), param="messages") from error
-
-    def _fit(self, messages: list[Json], tools: list[Json]) -> tuple[list[Json], list[Json]]:
-        template = self._template
-        messages = for_template(messages, parse_arguments=self.tools_as_text or not template.wants_arguments_as_text)
-        if self.tools_as_text:
-            messages, tools = with_tools_as_text(messages, tools), []
-        if not (template.takes_system and template.takes_late_system):
-            messages = with_system_as_user(messages, keep_first=template.takes_system)
-        return messages, tools
+        if not continues:
+            return self._starter.unbegun(text)
+        last, variables = self._encoder.as_text([messages[-1], variables])
+        return self._starter.begun(text, last.get("reasoning_content") or "", last["content"] or "", variables)
 
     def reader(self, request: Request, prompt: Prompt) -> ReplyParser:
         tools = [] if request.tool_choice == "none" else request.tools
         constrained = request.json_schema is not None or request.tool_choice == "required"
-        prompt_end: Any = prompt.ids[-_PROMPT_END:]
+        # A character may take four tokens.
+        prompt_end: Any = prompt.ids[-_PROMPT_END - 4 * len(prompt.begun) :]
 
         def parse(text: str, ids: Sequence[int]) -> Parsed:
-            if constrained and (parsed := BareJson().parse(text, ids, prompt_end, tools)).calls:
+            context = ReplyContext(tools, ids, prompt_end, prompt.part)
+            if constrained and (parsed := BareJson().parse(text, context)).calls:
                 return parsed
             # The dummy engine's scripts follow no grammar.
             if constrained and text.lstrip().startswith("{"):
                 return Parsed(text)
-            return self._syntax.parse(text, ids, prompt_end, tools)
+            return self._syntax.parse(text, context)
 
         if request.prompt is not None or (constrained and not tools):
             return ReplyParser("content", None, parse)
         if constrained or self._syntax.opener is None:
             return ReplyParser("calls", None, parse)
-        state: State = "content" if not self._thinks else "reasoning" if prompt.opens_reasoning else "start"
-        return ReplyParser(state, self._syntax.opener if tools else None, parse)
+        opener = self._syntax.opener if tools else None
+        if not self._tags:
+            return ReplyParser("content", opener, parse)
+        after_a_tag = prompt.part != "start" and not prompt.begun.strip()
+        return ReplyParser(prompt.part, opener, parse, self._tags, skip_space=after_a_tag)
 
 
-def _template_source(model: ModelConfig, tokenizer: Tokenizer) -> str:
-    if model.chat_template:
-        try:
-            return model.chat_template.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UsageError(f"model.chat_template: cannot read {model.chat_template}: {describe(error)}") from error
-    if not tokenizer.chat_template:
-        log.warning("%s has no chat template, so turns are written as `User: ...`; set model.chat_template", model.name)
-    return tokenizer.chat_template or _PLAIN_TEMPLATE
+def _encoder_for(template: ChatTemplate, tokenizer: Tokenizer) -> PromptEncoder:
+    turns = [QUESTION, ANSWER, QUESTION]
+    sample = template.probe([_SYSTEM, *turns]) + template.render(turns)
+    think = {THINK_TAGS.start, THINK_TAGS.end}
+    # Some tokenizers do not mark the tokens that start and end a turn as special.
+    turn_tokens = {token for token in tokenizer.added_tokens if token.strip() and token in sample} - think
+    return PromptEncoder(tokenizer, (tokenizer.special_tokens - think) | turn_tokens, turn_tokens)

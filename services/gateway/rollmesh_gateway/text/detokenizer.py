@@ -23,11 +23,12 @@ def unfinished(text: str, markers: Sequence[str]) -> int:
 # Not `tokenizers.decoders.DecodeStream`, which raises on bytes that a SentencePiece model may sample, such as half a
 # character after a line break. Nor will it give up text that it holds back, which may end the reply or stop it.
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str]) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], goes_on: bool = False) -> None:
+        """If the reply `goes_on` with a text, a space at its start is kept, where SentencePiece would drop it."""
         self.stopped_by: str | None = None
         self._tokenizer = tokenizer
         self._stop = stop
-        self._before: list[int] = []
+        self._before = tokenizer.encode("a") if goes_on else []
         self._waiting: list[int] = []
         self._held = ""
 
@@ -45,6 +46,11 @@ class Detokenizer:
             if self.stopped_by:
                 return count, text
         return len(ids), text
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """A whole reply that nothing was fed of."""
+        self._waiting = list(ids)
+        return self._decode_waiting()
 
     def flush(self) -> str:
         return "" if self.stopped_by else self._held + self._decode_waiting()

@@ -1,4 +1,4 @@
-"""Fitting a conversation to what a chat template can express, so that nothing in it is lost."""
+"""Messages and tools in the form that chat templates read, and the fallback for templates that read no tools."""
 
 import json
 
@@ -48,21 +48,22 @@ def with_tools_as_text(messages: list[Json], tools: list[Json]) -> list[Json]:
     after_result = False
     for message in messages:
         if after_result and message["role"] in ("tool", "user"):
-            turns[-1].append(_as_text(message))
+            turns[-1].append(as_text(message))
         else:
-            turns.append([_as_text(message)])
+            turns.append([as_text(message)])
         after_result = message["role"] == "tool"
-    plain = [_joined(turn, "\n") for turn in turns]
+    plain = [joined(turn, "\n") for turn in turns]
     if not tools:
         return plain
     listed = "\n".join(_json(tool["function"]) for tool in tools)
     instructions = {"role": "system", "content": _TOOL_INSTRUCTIONS.format(tools=listed)}
     if plain and plain[0]["role"] == "system":
-        return [_joined([plain[0], instructions], "\n\n"), *plain[1:]]
+        return [joined([plain[0], instructions], "\n\n"), *plain[1:]]
     return [instructions, *plain]
 
 
-def _as_text(message: Json) -> Json:
+def as_text(message: Json) -> Json:
+    """A message with its tool calls, or its result, written into its text."""
     if message["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
     if "tool_calls" not in message:
@@ -72,24 +73,16 @@ def _as_text(message: Json) -> Json:
     return rest | {"content": "\n".join(filter(None, [message["content"], *blocks]))}
 
 
-def with_system_as_user(messages: list[Json], *, keep_first: bool) -> list[Json]:
-    """For a template that has no place for a system message, or only one at the start."""
-    turns: list[list[Json]] = []
-    at_start, after_system = keep_first, False
-    for message in messages:
-        system = message["role"] == "system"
-        at_start = at_start and system
-        fitted = message | {"role": "user"} if system and not at_start else message
-        if (system or after_system) and turns and turns[-1][0]["role"] == fitted["role"]:
-            turns[-1].append(fitted)
-        else:
-            turns.append([fitted])
-        after_system = system
-    return [_joined(turn, "\n\n") for turn in turns]
-
-
-def _joined(turn: list[Json], between: str) -> Json:
+def joined(turn: list[Json], between: str) -> Json:
     return turn[0] if len(turn) == 1 else turn[0] | {"content": between.join(part["content"] for part in turn)}
+
+
+def with_schema_as_text(tool: Json) -> Json:
+    """For a template that fails on a tool's schema."""
+    function = tool["function"]
+    description = f"{function['description']}\nIts parameters, as a JSON schema: {_json(function['parameters'])}"
+    plain = {"description": description.lstrip(), "parameters": {"type": "object", "properties": {}}}
+    return tool | {"function": function | plain}
 
 
 def _json(value: Json) -> str:

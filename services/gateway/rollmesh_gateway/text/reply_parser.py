@@ -7,21 +7,27 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from rollmesh_gateway.text.detokenizer import unfinished
-from rollmesh_gateway.text.tool_syntax import BareJson, Parsed
+from rollmesh_gateway.text.tool_syntax import THINK_TAGS, BareJson, Parsed, Part, ReasoningTags
 
-THINK, END_THINK = "<think>", "</think>"
-
-State = Literal["start", "reasoning", "content", "calls"]
+State = Part | Literal["calls"]
 
 
 class ReplyParser:
-    def __init__(self, state: State, opener: str | None, parse: Callable[[str, Sequence[int]], Parsed]) -> None:
+    def __init__(
+        self,
+        state: State,
+        opener: str | None,
+        parse: Callable[[str, Sequence[int]], Parsed],
+        tags: ReasoningTags = THINK_TAGS,
+        skip_space: bool = False,
+    ) -> None:
         """Only from `start` can reasoning begin. Text from `opener` on goes to `parse`; with None, all is content."""
         self._state = state
         self._opener = opener
         self._parse = parse
+        self._tags = tags
         self._held = ""
-        self._skip_space = state == "reasoning"
+        self._skip_space = skip_space
 
     def feed(self, text: str) -> tuple[str, str]:
         """The reasoning and the content that are now certain."""
@@ -35,24 +41,34 @@ class ReplyParser:
         """All that has not been given out yet."""
         reasoning, content = self.feed(text)
         if self._state == "reasoning":
+            if self._call_in_reasoning() is not None and (rest := self._parse(self._held, ids)).calls:
+                return Parsed(rest.content, rest.calls, reasoning)
             return Parsed("", [], reasoning + self._held.rstrip())
         rest = self._parse(self._held, ids) if self._state == "calls" else Parsed(self._held)
         return Parsed(content + rest.content, rest.calls, reasoning + rest.reasoning)
 
     def _look_for_reasoning(self) -> None:
         start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._state, self._held, self._skip_space = "reasoning", start.removeprefix(THINK), True
-        elif not THINK.startswith(start):
+        if start.startswith(self._tags.start):
+            self._state, self._held, self._skip_space = "reasoning", start.removeprefix(self._tags.start), True
+        elif not self._tags.start.startswith(start):
             self._state = "content"
 
     def _take_reasoning(self) -> str:
         self._drop_leading_space()
-        reasoning, closed, rest = self._held.partition(END_THINK)
-        if not closed:
-            return self._take_before(len(self._held) - unfinished(self._held, [END_THINK]))
-        self._state, self._held, self._skip_space = "content", rest, True
-        return reasoning.rstrip()
+        reasoning, closed, rest = self._held.partition(self._tags.end)
+        if closed:
+            self._state, self._held, self._skip_space = "content", rest, True
+            return reasoning.rstrip()
+        if (call := self._call_in_reasoning()) is not None:
+            return self._take_before(call)
+        marks = [self._tags.end, self._opener] if self._opener and self._tags.ended_by_call else [self._tags.end]
+        return self._take_before(len(self._held) - unfinished(self._held, marks))
+
+    def _call_in_reasoning(self) -> int | None:
+        """Where one starts that counts, unless the reasoning is closed after it."""
+        start = self._held.find(self._opener) if self._opener and self._tags.ended_by_call else -1
+        return start if start >= 0 else None
 
     def _take_content(self) -> str:
         self._drop_leading_space()

@@ -1,9 +1,11 @@
 """How models write tool calls. Whatever is not a well-formed call stays text."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Literal, Protocol
 
 from rollmesh.json_types import Json
 from rollmesh.limits import JSON_DEPTH
@@ -27,13 +29,46 @@ class Parsed:
     reasoning: str = ""
 
 
+@dataclass(frozen=True, slots=True)
+class ReasoningTags:
+    start: str
+    end: str
+    gap: str = ""
+    """What a template puts between the end and the answer."""
+    ended_by_call: bool = False
+    """The family may go from its reasoning straight to a call."""
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>", "\n\n")
+
+Part = Literal["start", "reasoning", "content"]
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyContext:
+    tools: list[Json]
+    ids: Sequence[int]
+    """All that were sampled, but for the one that ended the reply."""
+    prompt_end: Sequence[int]
+    part: Part
+    """The part of the assistant's turn in which the prompt ended."""
+
+
 class Syntax(Protocol):
     @property
     def opener(self) -> str | None:
         """The text that starts a call. Empty if a call is a whole reply; None if only `parse` can tell parts apart."""
 
-    def parse(self, text: str, ids: Sequence[int], prompt_ids: Sequence[int], tools: list[Json]) -> Parsed:
-        """Read the end of a reply: `text` is what follows the content, and `ids` are all that were sampled."""
+    @property
+    def stop_tokens(self) -> Sequence[str]:
+        """With which the family ends a reply, whatever its template and generation config say."""
+
+    @property
+    def reasoning_tags(self) -> ReasoningTags | None:
+        """The family's own, if they are not `<think>`."""
+
+    def parse(self, text: str, context: ReplyContext) -> Parsed:
+        """Read the end of a reply: `text` is what follows the content."""
 
 
 def nests_within(value: Any, depth: int) -> bool:
@@ -74,46 +109,63 @@ def json_call(text: str) -> WrittenCall | None:
     return written_call(call.get("name"), call.get("arguments", call.get("parameters", {})))
 
 
+def declared(name: str, tools: list[Json]) -> Json | None:
+    return next((tool["function"] for tool in tools if tool["function"]["name"] == name), None)
+
+
+Block = tuple[list[WrittenCall], int]
+"""The calls between a pair of tags, and the place in the text after the closing one."""
+
+
+def read_blocks(text: str, opener: str, block_at: Callable[[int], Block | None]) -> Parsed:
+    """`block_at` is given the place after each opener. The text around well-formed blocks is the content."""
+    content, calls, place = "", [], 0
+    while (start := text.find(opener, place)) >= 0:
+        if block := block_at(start + len(opener)):
+            content += text[place:start].rstrip()
+            calls += block[0]
+            place = block[1]
+        else:
+            content += text[place:start] + opener
+            place = start + len(opener)
+    return Parsed((content + text[place:]).rstrip(), calls) if calls else Parsed(text)
+
+
 class Hermes:
     """A JSON object between `<tool_call>` tags, as Qwen and Hermes models write it."""
 
     opener = "<tool_call>"
-    _closer = "</tool_call>"
+    stop_tokens = ()
+    reasoning_tags = None
+    _closer = re.compile(r"\s*(</tool_call>|\Z)")
 
-    def parse(self, text: str, ids: Sequence[int], prompt_ids: Sequence[int], tools: list[Json]) -> Parsed:
-        content, calls, rest = "", [], text
-        while self.opener in rest:
-            before, _, rest = rest.partition(self.opener)
-            if found := self._call_at_start(rest):
-                content += before.rstrip()
-                calls.append(found[0])
-                rest = found[1]
-            else:
-                content += before + self.opener
-        return Parsed((content + rest).rstrip(), calls) if calls else Parsed(text)
+    def parse(self, text: str, context: ReplyContext) -> Parsed:
+        return read_blocks(text, self.opener, partial(self._block_at, text))
 
-    def _call_at_start(self, text: str) -> tuple[WrittenCall, str] | None:
+    def _block_at(self, text: str, place: int) -> Block | None:
         # The JSON decides where the call ends, since an argument may hold the closing tag.
-        text = text.lstrip()
+        start = len(text) - len(text[place:].lstrip())
         try:
-            _, end = json.JSONDecoder(strict=False).raw_decode(text)
+            _, end = json.JSONDecoder(strict=False).raw_decode(text, start)
         except (ValueError, RecursionError):
             return None
-        call, rest = json_call(text[:end]), text[end:].lstrip()
-        return (call, rest.removeprefix(self._closer)) if call and (not rest or rest.startswith(self._closer)) else None
+        call, closer = json_call(text[start:end]), self._closer.match(text, end)
+        return ([call], closer.end()) if call and closer else None
 
 
 class BareJson:
     """A reply that is one JSON object with a tool's name, as Llama 3 writes it."""
 
     opener = ""
+    stop_tokens = ()
+    reasoning_tags = None
     starts = ("{", "<|python_tag|>")
 
-    def parse(self, text: str, ids: Sequence[int], prompt_ids: Sequence[int], tools: list[Json]) -> Parsed:
+    def parse(self, text: str, context: ReplyContext) -> Parsed:
         body = text.strip().removeprefix("<|python_tag|>")
         call = json_call(body)
         # An answer in JSON may have a "name" too.
         has_arguments = (parse_object(body) or {}).keys() & {"arguments", "parameters"}
-        if call and has_arguments and any(tool["function"]["name"] == call.name for tool in tools):
+        if call and has_arguments and declared(call.name, context.tools):
             return Parsed("", [call])
         return Parsed(text)

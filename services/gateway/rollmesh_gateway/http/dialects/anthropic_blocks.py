@@ -61,7 +61,7 @@ def _reply(blocks: list[tuple[Any, str]]) -> Json:
         elif _kind(block) == "tool_use":
             use = validated(_ToolUse, block, place)
             calls.append(tool_call(use.id, use.name, use.input))
-        else:
+        elif _kind(block) != "redacted_thinking":
             texts.append(part_text(block, place))
     return assistant_message("\n".join(texts), "\n".join(filter(None, thoughts)), calls)
 
@@ -78,7 +78,13 @@ def _results_and_texts(blocks: list[tuple[Any, str]]) -> list[Json]:
 
 def _result(block: Any, place: str) -> Json:
     result = validated(_ToolResult, block, place)
-    text = text_of(result.content, f"{place}.content")
+    content = [*map(_named_if_a_tool, result.content)] if isinstance(result.content, list) else result.content
+    text = text_of(content, f"{place}.content")
     failed = result.is_error or result.status == "failed"
     text = f"Error: {text}" if failed and not text.lower().startswith("error") else text
     return {"role": "tool", "content": text, "tool_call_id": result.tool_use_id}
+
+
+def _named_if_a_tool(block: Any) -> Any:
+    """A client's search for tools answers with references. The prompt describes every tool, so a name is enough."""
+    return {"type": "text", "text": block.get("tool_name")} if _kind(block) == "tool_reference" else block

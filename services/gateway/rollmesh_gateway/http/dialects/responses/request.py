@@ -46,7 +46,7 @@ class _FunctionCall(BaseModel):
 
 
 class _FunctionOutput(BaseModel):
-    call_id: str
+    call_id: str | None = None
     output: Any
 
 
@@ -156,6 +156,6 @@ def _message(item: Any, place: str) -> Json | None:
         case "function_call_output":
             result = validated(_FunctionOutput, item, place)
             text = text_of(result.output, f"{place}.output")
-            return {"role": "tool", "content": text, "tool_call_id": result.call_id}
+            return {"role": "tool", "content": text, "tool_call_id": result.call_id or ""}
         case other:
             raise unsupported(f"{place}: An item of type `{other}`", place)

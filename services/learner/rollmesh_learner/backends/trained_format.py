@@ -1,0 +1,71 @@
+"""What a checkpoint needs beside its weights, for `from_pretrained` alone to give the format that was trained."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from rollmesh.config.model import ModelConfig
+from rollmesh.models.chat_template import ANSWER, QUESTION, ChatTemplate
+from rollmesh.models.loading import load_tokenizer
+
+_GENERATION_FILE = "generation_config.json"
+
+
+class TrainedFormat:
+    """The tokenizer, with the chat template and the ends of a turn that the gateway uses."""
+
+    def __init__(self, model: ModelConfig) -> None:
+        self._tokenizer = tokenizer = load_tokenizer(model)
+        self.vocab_size = len(tokenizer)
+        own = tokenizer.chat_template
+        if isinstance(own, dict):
+            own = own.get("tool_use") or own.get("default")
+        named = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
+        template = ChatTemplate.load(model, own, named)
+
+        added = tokenizer.get_added_vocab()
+        ends = template.turn_ends(added)
+        own_stop_ids = _ids(tokenizer.eos_token_id) + _generation_stop_ids(model)
+        self._stop_ids = [added[end] for end in ends] + own_stop_ids
+        if ends and (model.chat_template or added[ends[0]] not in own_stop_ids):
+            tokenizer.eos_token = ends[0]
+
+        variables = model.model_dump(mode="json")["chat_template_kwargs"]
+        fixed = {name: value for name, value in variables.items() if name in named}
+        sample = [QUESTION, ANSWER, QUESTION]
+        if template.render(sample) != template.probe(sample, variables={"eos_token": tokenizer.eos_token}):
+            fixed.setdefault("eos_token", named.get("eos_token", ""))
+        tokenizer.chat_template = _with_variables(template.source, variables, fixed)
+
+    def save(self, folder: Path) -> None:
+        """The weights must be there already, since they come with a generation config."""
+        self._tokenizer.save_pretrained(folder)
+        file = folder / _GENERATION_FILE
+        generation = json.loads(file.read_text()) if file.is_file() else {}
+        saved = _ids(generation.get("eos_token_id"))
+        if not set(self._stop_ids) <= set(saved):
+            # With this mark, transformers may make the settings anew from config.json.
+            generation.pop("_from_model_config", None)
+            generation["eos_token_id"] = list(dict.fromkeys(self._stop_ids + saved))
+            file.write_text(json.dumps(generation, indent=2) + "\n")
+
+
+def _with_variables(source: str, defaults: dict[str, Any], fixed: dict[str, Any]) -> str:
+    """A tokenizer has no place for a template's variables, so the template sets them itself."""
+    values = {name: f"{name} if {name} is defined else {value!r}" for name, value in defaults.items()}
+    values |= {name: repr(value) for name, value in fixed.items()}
+    used = [name for name in values if name.isidentifier() and name in source]
+    return "".join(f"{{% set {name} = {values[name]} %}}\n" for name in used) + source
+
+
+def _generation_stop_ids(model: ModelConfig) -> list[int]:
+    with suppress(OSError, ValueError):
+        return _ids(transformers.GenerationConfig.from_pretrained(model.name).eos_token_id)
+    return []
+
+
+def _ids(value: int | list[int] | None) -> list[int]:
+    return [value] if isinstance(value, int) else value or []
