@@ -2,20 +2,15 @@
 
 import json
 import re
-from fractions import Fraction
 from typing import Any
 
 from rollmesh.datasets.fields import value_at
 
-USUAL_FIELDS = ("answer", "reward_model.ground_truth", "ground_truth")
+# Projects that began as a copy of the Calc-X example import these from here.
+from rollmesh.graders.numbers import last_number as last_number
+from rollmesh.graders.numbers import only_number as only_number
 
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
-# A minus after a digit or a word is a subtraction or a hyphen, not a sign.
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-[$€£]?)?(?P<value>{_DECIMAL})(?:[eE](?P<power>[-+]?\d{{1,3}})(?!\d))?"
-    rf"(?: ?/ ?(?P<divisor>{_DECIMAL}))?"
-)
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.]+)\}\{([\d.]+)\}")
+USUAL_FIELDS = ("answer", "reward_model.ground_truth", "ground_truth")
 
 
 def text_of(value: Any) -> str:
@@ -60,31 +55,6 @@ def final_answer(text: str) -> str:
     text = without_reasoning(text)
     marked = marked_answer(text)
     return text.strip() if marked is None else marked
-
-
-def last_number(text: str) -> Fraction | None:
-    """The text's last number: an integer, a decimal or a fraction, with commas between thousands or not."""
-    numbers = list(_NUMBER.finditer(_plain(text)))
-    return _value(numbers[-1]) if numbers else None
-
-
-def only_number(text: str) -> Fraction | None:
-    """The number that the text is, apart from a currency or a unit. `12,5` and `(3)` could mean two things."""
-    number = re.fullmatch(rf"[+$€£]?{_NUMBER.pattern}(?: ?[%°$€£]| [^\W\d]+)?\.?", _plain(text).strip())
-    return _value(number) if number else None
-
-
-def _plain(text: str) -> str:
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    return _LATEX_FRACTION.sub(r"\1/\2", text)
-
-
-def _value(number: re.Match[str]) -> Fraction | None:
-    try:
-        value, divisor = (Fraction((number[part] or "1").replace(",", "")) for part in ("value", "divisor"))
-        return value / divisor * Fraction(10) ** int(number["power"] or 0) * (-1 if number["minus"] else 1)
-    except (ValueError, ZeroDivisionError):
-        return None
 
 
 def _until_closing_brace(text: str) -> str:

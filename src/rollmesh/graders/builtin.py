@@ -9,15 +9,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_valida
 
 from rollmesh.config.section import Section
 from rollmesh.errors import needs_extra
-from rollmesh.graders.answers import (
-    expected_answers,
-    final_answer,
-    last_number,
-    marked_answer,
-    only_number,
-    text_of,
-    without_reasoning,
-)
+from rollmesh.graders.answers import expected_answers, final_answer, marked_answer, text_of, without_reasoning
+from rollmesh.graders.formulas import is_equivalent
+from rollmesh.graders.numbers import last_number, only_number
 from rollmesh.graders.transcript import Transcript
 
 Task = dict[str, Any]
@@ -42,7 +36,7 @@ class Numeric(Section):
     """1 if the last number of the final answer is the task's."""
 
     field: str | None = None
-    tolerance: NonNegativeFloat = 1e-6
+    tolerance: NonNegativeFloat | None = None
     relative_tolerance: NonNegativeFloat = 0.0
 
     def score(self, task: Task, output: Any) -> bool:
@@ -51,13 +45,18 @@ class Numeric(Section):
         return given is not None and any(abs(given - number) <= self._margin(number) for number in expected)
 
     def _margin(self, number: Fraction) -> Fraction:
-        return max(Fraction(str(self.tolerance)), Fraction(str(self.relative_tolerance)) * abs(number))
+        # A fixed default would make 0 a right answer to 8.1e-12.
+        default = min(Fraction(1), abs(number)) / 10**6
+        absolute = default if self.tolerance is None else Fraction(str(self.tolerance))
+        return max(absolute, Fraction(str(self.relative_tolerance)) * abs(number))
 
     def _expected(self, answer: str) -> Fraction:
         answer = final_answer(answer)
         number = only_number(answer)
         if number is None:
-            raise ValueError(f"the task's answer {answer!r:.80} is not one number, such as 1234.5 or 2/3")
+            raise ValueError(
+                f"the task's answer {answer!r:.80} is not one number, such as 1234.5 or 2/3. For formulas, use `math`"
+            )
         return number
 
 
@@ -95,28 +94,10 @@ class Math(Section):
         logging.getLogger("math_verify").setLevel(logging.ERROR)
 
     def score(self, task: Task, output: Any) -> bool:
-        from math_verify import parse, verify
-
-        expected = [self._expected(answer) for answer in expected_answers(task, self.field)]
         text = without_reasoning(text_of(output))
         marked = marked_answer(text)
-        given = parse(_as_latex(text if marked is None else marked))
-        return any(verify(answer, given) for answer in expected)
-
-    def _expected(self, answer: str) -> Any:
-        from math_verify import parse
-
-        answer = final_answer(answer)
-        parsed = parse(answer if re.search(r"(?<!\\)\$.+\$", answer) else f"\\boxed{{{answer}}}")
-        if not parsed:
-            raise ValueError(f"math-verify can't read the task's answer {answer!r:.80}")
-        return parsed
-
-
-def _as_latex(text: str) -> str:
-    """Mark a bare formula as one. Otherwise math-verify would take some number out of it."""
-    words = re.search(r"[A-Za-z]{3}|\bis\b", re.sub(r"\\text\{[^}]*\}|\\[A-Za-z]+(\{[a-z]+\})?|sqrt", "", text))
-    return text if words or re.search(r"(?<!\\)\$|\\[(\[]|\n", text.strip()) else f"\\boxed{{{text.strip()}}}"
+        given = text if marked is None else marked
+        return any(is_equivalent(final_answer(answer), given) for answer in expected_answers(task, self.field))
 
 
 class ThinkFormat(Section):
