@@ -1,6 +1,10 @@
-"""What an agent posts besides model calls: its events and its own spans. Both go on with the agent's own credential."""
+"""What an agent sends besides model calls: its events, its own spans, and requests for its rollout.
+
+All go on with the agent's own credential.
+"""
 
 import base64
+import re
 import secrets
 import zlib
 from typing import Any
@@ -19,7 +23,7 @@ from rollmesh.rpc.client import RefusalError, bearer, bearer_token, persist
 from rollmesh.rpc.server import Context, metadata_of
 from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2, scheduler_pb2_grpc
-from rollmesh_sidecar.settings import EVENT_PATH
+from rollmesh_sidecar.settings import EVENT_PATH, ROLLOUTS_PATH
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -42,7 +46,7 @@ class Posts:
     async def ServeHttp(self, request: HttpBody, context: Context) -> HttpBody:
         metadata = metadata_of(context)
         try:
-            status, reply = 200, await self._post(request.data, metadata)
+            status, reply = 200, await self._answer(request.data, metadata)
         except RefusalError as refusal:
             status, reply = _HTTP_STATUS.get(refusal.code, 500), _error(str(refusal), metadata)
         await context.send_initial_metadata((("x-rollmesh-status", str(status)),))
@@ -51,9 +55,13 @@ class Posts:
     async def Export(self, request: spans.ExportRequest, context: Context) -> Any:
         return await _forward(self._intake.Export, request, metadata_of(context))
 
-    async def _post(self, body: bytes, metadata: dict[str, Any]) -> HttpBody:
-        if metadata["x-rollmesh-method"] != "POST":
-            raise RefusalError(grpc.StatusCode.UNIMPLEMENTED, "use POST")
+    async def _answer(self, body: bytes, metadata: dict[str, Any]) -> HttpBody:
+        rollout_id = _rollout_id(metadata)
+        if metadata["x-rollmesh-method"] != (method := "GET" if rollout_id else "POST"):
+            raise RefusalError(grpc.StatusCode.UNIMPLEMENTED, f"use {method}")
+        if rollout_id:
+            asked = scheduler_pb2.GetOwnRolloutRequest(rollout_id=rollout_id)
+            return _rollout(rollout_id, await _forward(self._scheduler.GetOwnRollout, asked, metadata))
         body = _decoded(body, metadata["x-rollmesh-content-encoding"])
         if _is_event(metadata):
             request = scheduler_pb2.PostEventRequest(event=_event(body), event_id=secrets.token_hex(8))
@@ -68,13 +76,28 @@ def _is_event(metadata: dict[str, Any]) -> bool:
     return str(metadata["x-rollmesh-path"]).partition("?")[0].endswith(EVENT_PATH)
 
 
+def _rollout_id(metadata: dict[str, Any]) -> str:
+    """The rollout whose address the request is for, if it is for one."""
+    found = re.fullmatch(f"{ROLLOUTS_PATH}([^/]+)", metadata["x-rollmesh-path"].partition("?")[0])
+    return found[1] if found and not _is_event(metadata) else ""
+
+
+def _rollout(rollout_id: str, own: scheduler_pb2.GetOwnRolloutResponse) -> HttpBody:
+    """In the shape that Agent Lightning's server gives it."""
+    attempt = str(own.attempt)
+    status = {"state": "running", "last_attempt_id": attempt}
+    task = orjson.Fragment(own.task_json)
+    rollout = {"rollout_id": rollout_id, "input": task, "is_train": own.training, "status": status}
+    return _json({"rollout": rollout | {"config": {}, "metadata": {}}, "attempts": [attempt]})
+
+
 def _is_json(metadata: dict[str, Any]) -> bool:
     return "json" in metadata.get("x-rollmesh-content-type", "")
 
 
 def _error(message: str, metadata: dict[str, Any]) -> HttpBody:
     """OTLP wants a Status, in the encoding of the request."""
-    if _is_event(metadata):
+    if _is_event(metadata) or _rollout_id(metadata):
         return _json({"error": {"message": message}})
     if _is_json(metadata):
         return _json({"message": message})

@@ -9,6 +9,7 @@ from rollmesh.rpc.client import Peer
 
 SETTINGS_VARIABLE = "ROLLMESH_SIDECAR"
 EVENT_PATH = "/events"
+ROLLOUTS_PATH = "/api/rollouts/"
 
 
 class Egress(BaseModel, frozen=True, extra="forbid"):

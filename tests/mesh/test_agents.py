@@ -108,8 +108,33 @@ def traces_itself(task):
         return error.read().hex()
 
 
+def get(url, key=None):
+    headers = {"authorization": "Bearer " + (key or os.environ["AGL_KEY"])}
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers)) as reply:
+        return json.load(reply)
+
+
+def own_url():
+    return os.environ["AGL_EVENT_URL"].partition("/attempt/")[0]
+
+
+def reads_its_rollout(task):
+    request(os.environ["AGL_EVENT_URL"], {"event_type": "note", "data": {}})
+    refusals = [
+        status(lambda: get(own_url() + "0")),
+        status(lambda: get(own_url(), key="wrong")),
+        status(lambda: request(own_url(), {"input": 1})),
+        status(lambda: get(own_url().rpartition("/")[0])),
+    ]
+    return {"url": os.environ["AGL_EVENT_URL"], "read": get(own_url() + "?x=1"), "refusals": refusals}
+
+
 def large_task(task):
     return [len(task["text"]), os.environ["TEXT"] == task["text"]]
+
+
+def reads_its_large_task(task):
+    return get(own_url())["rollout"]["input"] == task
 
 
 def run(task):
@@ -133,8 +158,10 @@ TASKS = {
         "misbehaves",
         "posts_its_output",
         "traces_itself",
+        "reads_its_rollout",
     ]
 } | {
+    "reads_its_large_task": {"do": "reads_its_large_task", "tests": ["x" * 100] * 60_000},
     "dice_again": {"do": "dice"},
     "floods": {"do": "floods", "size": 10},
     "floods_output": {"do": "floods", "size": limits.OUTPUT_BYTES + 1},
@@ -219,6 +246,18 @@ def test_attempt_is_one_trace_whatever_headers_and_spans_the_agent_sends(ran):
 
 def test_spans_that_cannot_be_read_are_refused_in_otlps_own_form(ran):
     assert "not an OTLP trace request" in Status.FromString(bytes.fromhex(ran["traces_itself"].output)).message
+
+
+def test_agent_reads_its_own_rollout_as_in_agent_lightning_without_hidden_fields(ran):
+    attempt = ran["reads_its_rollout"]
+    rollout_id, rollout = attempt.id.removesuffix(".1"), attempt.output["read"]["rollout"]
+    assert attempt.output["url"].endswith(f"/api/rollouts/{rollout_id}/attempt/1/events")
+    assert (rollout["rollout_id"], rollout["is_train"]) == (rollout_id, False)
+    assert rollout["input"] == {"text": "", "do": "reads_its_rollout"}
+    assert "secret" not in json.dumps(attempt.output)
+    assert attempt.output["refusals"] == [403, 401, 405, 404]
+    assert (attempt.events, attempt.calls) == ([{"event_type": "note", "data": {}}], [])
+    assert ran["reads_its_large_task"].output is True
 
 
 def test_megabyte_task_arrives_whole_and_stays_text(ran):

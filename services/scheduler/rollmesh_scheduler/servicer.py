@@ -7,7 +7,7 @@ from rollmesh.rpc.credentials import Caller, Role
 from rollmesh.rpc.server import Context, Service, caller_of
 from rollmesh.telemetry import spans
 from rollmesh.v1 import scheduler_pb2 as pb
-from rollmesh_scheduler.runners.authorization import Ownership
+from rollmesh_scheduler.runners.authorization import Ownership, check_own_rollout
 from rollmesh_scheduler.runners.registry import RunnerRegistry, credential, full_name
 from rollmesh_scheduler.scheduler import Scheduler
 
@@ -17,7 +17,7 @@ _ACCESS = (
     {method.name: {Role.ADMIN} for method in _DESCRIPTOR.methods}
     | {name: {Role.RUNNER} for name in _FOR_RUNNERS}
     | {name: {Role.ADMIN, Role.RUNNER} for name in ("GetRun", "GetStep", "WhoAmI")}
-    | {"PostEvent": {Role.AGENT}}
+    | {name: {Role.AGENT} for name in ("PostEvent", "GetOwnRollout")}
 )
 
 
@@ -80,6 +80,12 @@ class _Servicer:
     async def PostEvent(self, request: pb.PostEventRequest, context: Context) -> pb.PostEventResponse:
         await self._scheduler.post_event(self._caller(context).attempt.attempt_id, request)
         return pb.PostEventResponse()
+
+    async def GetOwnRollout(self, request: pb.GetOwnRolloutRequest, context: Context) -> pb.GetOwnRolloutResponse:
+        check_own_rollout(caller := self._caller(context), request.rollout_id)
+        claims = caller.attempt
+        task_json = await self._scheduler.visible_task(claims.attempt_id)
+        return pb.GetOwnRolloutResponse(task_json=task_json, training=claims.training, attempt=claims.number)
 
     async def Export(self, request: spans.ExportRequest, context: Context) -> spans.ExportResponse:
         caller = self._caller(context)

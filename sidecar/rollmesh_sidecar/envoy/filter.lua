@@ -52,7 +52,7 @@ function envoy_on_request(request)
     return
   end
   local route = path:match("^[^?]*")
-  local for_sidecar = route:find("/events$") or route:find("/v1/traces$")
+  local for_sidecar = route:find("/events$") or route:find("/v1/traces$") or route:find("^/api/rollouts/[^/]+$")
   headers:replace("x-rollmesh-method", method)
   headers:replace("x-rollmesh-path", path)
   if for_sidecar then

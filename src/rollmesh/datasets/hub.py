@@ -28,9 +28,17 @@ def read_hub(name: str, source: Source) -> Iterator[RowBlock]:
 
 def cache_folders(dataset: str) -> list[Path]:
     """Where the library keeps a dataset's downloads and its prepared rows."""
-    home = _folder("HF_HOME", _folder("XDG_CACHE_HOME", Path("~/.cache")) / "huggingface")
-    downloads = _folder("HF_HUB_CACHE", home / "hub") / f"datasets--{dataset.replace('/', '--')}"
-    return [downloads, _folder("HF_DATASETS_CACHE", home / "datasets")]
+    downloads = hub_cache() / f"datasets--{dataset.replace('/', '--')}"
+    return [downloads, _folder("HF_DATASETS_CACHE", _home() / "datasets")]
+
+
+def hub_cache() -> Path:
+    """Where Hugging Face's libraries keep what they download, of datasets and of models."""
+    return _folder("HF_HUB_CACHE", _folder("HUGGINGFACE_HUB_CACHE", _home() / "hub")).absolute()
+
+
+def _home() -> Path:
+    return _folder("HF_HOME", _folder("XDG_CACHE_HOME", Path("~/.cache")) / "huggingface")
 
 
 def _folder(variable: str, default: Path) -> Path:

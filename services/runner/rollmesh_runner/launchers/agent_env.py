@@ -8,7 +8,7 @@ import jinja2
 
 from rollmesh.errors import UsageError
 from rollmesh.rpc.credentials import AttemptClaims
-from rollmesh_sidecar.settings import EVENT_PATH
+from rollmesh_sidecar.settings import EVENT_PATH, ROLLOUTS_PATH
 
 
 def mesh_variables(url: str, key: str, claims: AttemptClaims, task_file: str) -> dict[str, str]:
@@ -26,7 +26,8 @@ def mesh_variables(url: str, key: str, claims: AttemptClaims, task_file: str) ->
         "OTEL_EXPORTER_OTLP_ENDPOINT": url,
         "OTEL_EXPORTER_OTLP_HEADERS": f"x-api-key={key}",
         "AGL_OPENAI_BASE_URL": f"{url}/mode/{claims.mode}/openai/v1",
-        "AGL_EVENT_URL": f"{url}{EVENT_PATH}",
+        # Agents take their rollout's address from this one.
+        "AGL_EVENT_URL": f"{url}{ROLLOUTS_PATH}{claims.rollout_id}/attempt/{claims.number}{EVENT_PATH}",
         "AGL_KEY": key,
     }
 

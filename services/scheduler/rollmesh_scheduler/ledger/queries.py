@@ -94,6 +94,13 @@ def get_rollout(db: sa.Connection, rollout_id: str) -> pb.GetRolloutResponse:
     )
 
 
+def task_of(db: sa.Connection, attempt_id: str) -> str:
+    """The whole task of an attempt whose agent is still running."""
+    rollout = rows.rollout(db, rows.attempt(db, attempt_id, up_to=rows.Phase.RUNNING).rollout_id)
+    task_json: str = db.execute(sa.select(tasks.c.task_json).where(tasks.c.group_id == rollout.group_id)).scalar_one()
+    return task_json
+
+
 def _rollout(row: Row, trace_id: str | None = None, root_span_id: str | None = None) -> pb.Rollout:
     return pb.Rollout(
         trace_id=trace_id or "",

@@ -1,4 +1,4 @@
-"""Holds a runner with an issued token to the attempts that it leased itself."""
+"""Holds a runner with an issued token to the attempts that it leased itself, and an agent to its rollout."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,11 @@ from rollmesh.telemetry import spans
 from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.tables import attempts
 from rollmesh_scheduler.runners.registry import RunnerRegistry, full_name, token_of
+
+
+def check_own_rollout(caller: Caller, rollout_id: str) -> None:
+    if rollout_id != (own := caller.attempt.rollout_id):
+        raise RefusalError(grpc.StatusCode.PERMISSION_DENIED, f"an agent may read only its own rollout, which is {own}")
 
 
 class Ownership:

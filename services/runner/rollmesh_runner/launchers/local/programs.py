@@ -33,14 +33,23 @@ class Python:
     """What it imports from outside its installation, such as editable packages."""
 
 
-def search_path() -> str:
-    """So that `python` in a command is the one that Rollmesh is installed in, even if that was never activated."""
-    return os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+def activation(config: Config) -> dict[str, str]:
+    """The variables that make `python` the agent's own, even if its environment was never activated."""
+    command = config.agent.command
+    if config.agent.python:
+        folder = _folder_of(agent_python(config), config)
+    elif command and _is_python(command[0]):
+        folder = _folder_of(find_program(command[0], "agent.command", config), config)
+    else:
+        return {"PATH": _search_path()}
+    is_virtual = folder.with_name("pyvenv.cfg").is_file()
+    return {"PATH": _search_path(folder)} | ({"VIRTUAL_ENV": str(folder.parent)} if is_virtual else {})
 
 
 def find_program(name: str, key: str, config: Config) -> str:
     """Where an agent's program is, as the agent itself would look for it."""
-    path = config.agent.env.get("PATH") or search_path()
+    first = [_folder_of(agent_python(config), config)] if config.agent.python and key != "agent.python" else []
+    path = config.agent.env.get("PATH") or _search_path(*first)
     if found := shutil.which(str(config.project / name) if os.sep in name else name, path=path):
         return found
     raise UsageError(f"{key}: {name!r} is not a program on PATH, or an executable file in {config.project}")
@@ -55,9 +64,8 @@ def pythons(config: Config) -> list[Python]:
     programs = [agent_python(config)]
     if command := config.agent.command:
         program = find_program(command[0], "agent.command", config)
-        programs += [sys.executable, *([program] if Path(program).name.startswith("python") else [])]
-    import_path = config.agent.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
-    return [inspect_python(program, config.project, import_path) for program in dict.fromkeys(programs)]
+        programs += [sys.executable, *([program] if _is_python(program) else [])]
+    return [_inspected(program, config) for program in dict.fromkeys(programs)]
 
 
 @functools.cache
@@ -79,6 +87,24 @@ def files_of_program(program: Path) -> list[Path]:
     places = {program, program.resolve()}
     prefixes = [place.parents[1] for place in places if place.parent.name == "bin"]
     return [program, *(prefix / part for prefix in prefixes for part in _PARTS_OF_A_PREFIX)]
+
+
+def _search_path(*first: Path) -> str:
+    """Rollmesh's own environment comes before the rest, since an agent that names no Python runs in that one."""
+    return os.pathsep.join([*map(str, first), str(Path(sys.executable).parent), *os.get_exec_path()])
+
+
+def _is_python(program: str) -> bool:
+    return Path(program).name.startswith("python")
+
+
+def _inspected(program: str, config: Config) -> Python:
+    import_path = config.agent.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
+    return inspect_python(program, config.project, import_path)
+
+
+def _folder_of(python: str, config: Config) -> Path:
+    return Path(_inspected(python, config).executable).parent
 
 
 def _whole_or_parts(prefix: Path) -> list[Path]:

@@ -14,6 +14,7 @@ from rollmesh.errors import UsageError
 from rollmesh_runner.launchers.local.programs import inspect_python, pythons
 from rollmesh_runner.launchers.local.sandbox import namespaces
 from rollmesh_runner.launchers.local.sandbox.mounts import View, bare_view, data_and_runs, project_view
+from rollmesh_runner.launchers.local.sandbox.policy_tokenizer import hub_variables
 
 # The capabilities count only inside the new user namespace. They make each attempt's own, and no agent keeps them.
 _NAMESPACES = "--unshare-user --unshare-pid --unshare-ipc --as-pid-1 --die-with-parent --cap-add ALL"
@@ -26,6 +27,8 @@ class Sandbox:
     """The command that starts the agent's Python inside."""
     plan: dict[str, Any]
     """What `namespaces.Namespaces` is made from."""
+    variables: dict[str, str]
+    """What tells libraries where the files are that it shows them."""
 
 
 def describe_sandbox(config: Config) -> str:
@@ -55,7 +58,8 @@ def plan_sandbox(config: Config, private: Sequence[Path]) -> Sandbox:
         "hidden": [str(path.resolve()) for path in (*data_and_runs(config), *settings.hidden, *private)],
         "runs": str(config.run.dir.resolve().parent),
     }
-    return Sandbox([*_bubblewrap(project_view(config, private), config.project), pythons(config)[0].executable], plan)
+    python = [*_bubblewrap(project_view(config, private), config.project), pythons(config)[0].executable]
+    return Sandbox(python, plan, hub_variables(config))
 
 
 @functools.cache

@@ -15,6 +15,7 @@ from rollmesh.errors import UsageError
 from rollmesh.rpc import logins
 from rollmesh.run.folder import RunFolder
 from rollmesh_runner.launchers.local.programs import Python, files_of_program, find_program, pythons
+from rollmesh_runner.launchers.local.sandbox.policy_tokenizer import tokenizer_paths
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /nix/store /sys/devices/system /sys/fs/cgroup"
 _OURS = (Path(rollmesh.__file__).parent, Path(__file__).parents[3])
@@ -62,6 +63,7 @@ def project_view(config: Config, private: Sequence[Path]) -> View:
     code = [config.project, *(path for path in libraries if not home.is_relative_to(path))]
     readable = [*code, *settings.readable, *(path for python in interpreters for path in bare_view(python).readable)]
     readable += [path for python in interpreters for path in python.libraries if path.resolve() in code]
+    readable += tokenizer_paths(config)
     if config.agent.command:
         readable += files_of_program(Path(find_program(config.agent.command[0], "agent.command", config)))
     if settings.network:
