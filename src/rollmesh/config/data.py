@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import codecs
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -35,7 +36,7 @@ class Source(Section):
     delimiter: str | None = Field(None, min_length=1, max_length=1)
     """What separates a table's cells. By default, the one of comma, semicolon, tab and bar that fits."""
     header_line: PositiveInt | None = None
-    """The line that holds a table's column names. By default, the first below any title."""
+    """The line that holds a table's column names. By default, the first below any title, if that is beyond doubt."""
     field: str | None = None
     """The dotted path of the list of tasks, in a JSON file that holds one object."""
 
@@ -49,6 +50,12 @@ class Source(Section):
     def _one_or_many(cls, path: Any) -> Any:
         paths = path if isinstance(path, list) else [path]
         for each in paths:
+            if not isinstance(each, str | PurePath):
+                raise ValueError(
+                    f"{each!r:.80} is not a path. A list holds only paths, with options that they share, as in "
+                    "{path: [a.csv, b.csv], delimiter: ';'}. A `hub` dataset stands alone: to mix it with files, save "
+                    "it as Parquet. Put quotes around a name such as 2024"
+                )
             if each == "" or "://" in str(each):
                 raise ValueError(f"{each!r} is not a local path. For a Hugging Face dataset, write {{hub: NAME}}")
         return paths

@@ -160,10 +160,16 @@ def _suggest(parts: list[str]) -> str:
     for name in parents:
         section = (*section, name) if (*section, name) in keys else section
     siblings = {key[-1]: key for key in keys if key[:-1] == section}
-    anywhere = {key[-1]: key for key in keys}
-    for candidates, cutoff in ((anywhere | siblings, 1.0), (siblings, 0.6), (anywhere, 0.6)):
-        if close := difflib.get_close_matches(leaf, candidates, 1, cutoff):
-            return f" Did you mean {'.'.join(candidates[close[0]])}?"
+    # The whole path of a top-level key is one word, which would read as a key of this section.
+    elsewhere = {key[-1]: key for key in keys if len(key) > 1}
+    for candidates, cutoff in ((elsewhere | siblings, 1.0), (siblings, 0.6), (elsewhere, 0.8)):
+        for close in difflib.get_close_matches(leaf, candidates, 1, cutoff):
+            if close in siblings:
+                return f" Did you mean {'.'.join([*(name for name in parents if not name.isdecimal()), close])}?"
+            if leaf not in Config.model_fields:
+                return f" Did you mean {'.'.join(elsewhere[close])}?"
+    if section and leaf in Config.model_fields:
+        return f" The keys here are: {', '.join(siblings)}. The section `{leaf}` belongs at the top level."
     return f" The keys here are: {', '.join(siblings)}."
 
 

@@ -31,13 +31,18 @@ def format_of(file: Path) -> str | None:
 
 def files_of(name: str, source: Source) -> list[Path]:
     """The files of the set with this name, in the order in which they are read."""
-    files: list[Path] = []
+    files: dict[Path, None] = {}
     for path in source.path:
         if not (found := matches(path)):
             raise UsageError(_not_found(path))
-        for match in found:
-            files += _files_of_split(match, name, source) if match.is_dir() else [match]
-    return list(dict.fromkeys(files))
+        more = [file for one in found for file in (_files_of_split(one, name, source) if one.is_dir() else [one])]
+        if repeated := next((file for file in more if file in files), None):
+            raise UsageError(
+                f"{repeated}: the set {name!r} lists this file twice. List it once or, to repeat its tasks, list a "
+                "copy of it under another name."
+            )
+        files |= dict.fromkeys(more)
+    return list(files)
 
 
 def matches(path: Path) -> list[Path]:

@@ -16,10 +16,24 @@ from rollmesh.datasets.tasks import RowBlock, Task, Tasks, json_blocks
 from rollmesh.datasets.text import open_text
 from rollmesh.errors import UsageError
 
+_OTHER_FORMATS = {
+    suffix: cure
+    for suffixes, cure in {
+        ".xlsx .xls .xlsm .xlsb .ods .numbers": "a workbook. Save the sheet as CSV in UTF-8, and give that.",
+        ".zip .tar .tgz .7z .rar .bz2 .xz .zst": "such an archive. Unpack it, and give the files. Only .gz may stay.",
+        ".db .sqlite .sqlite3 .duckdb .pkl .pickle .npy .npz .h5 .yaml .yml .xml .pdf .docx": (
+            "such a file. Export them as JSON Lines, CSV or Parquet."
+        ),
+    }.items()
+    for suffix in suffixes.split()
+}
+
 
 def open_splits(config: Config, *, train: bool = True) -> dict[str, Tasks]:
     """The set `train`, if it is asked for and configured, and each validation set. Every row has been checked."""
-    splits = {name: _open(name, source) for name, source in config.data.sources(train=train).items()}
+    splits = {
+        name: _open(name, source, config.data.hidden) for name, source in config.data.sources(train=train).items()
+    }
     if splits:
         _check_hidden(config, splits)
     return splits
@@ -44,10 +58,10 @@ def _data_in(folder: Path, source: Source) -> list[Path]:
     return [folder, *(file for file in files if file.is_symlink())]
 
 
-def _open(name: str, source: Source) -> Tasks:
+def _open(name: str, source: Source, hidden: list[str]) -> Tasks:
     files = files_of(name, source)
-    blocks = read_hub(name, source) if source.hub else chain.from_iterable(_read(file, source) for file in files)
-    tasks = Tasks(blocks)
+    from_files = (block for file in files for block in _read(file, source, hidden))
+    tasks = Tasks(read_hub(name, source) if source.hub else from_files)
     if not tasks:
         raise UsageError(f"{source}: the set {name!r} has no tasks")
     if len(files) == len(tasks) == 1 and _format(files[0], source) == "json" and not source.field:
@@ -55,20 +69,22 @@ def _open(name: str, source: Source) -> Tasks:
     return tasks
 
 
-def _read(file: Path, source: Source) -> Iterator[RowBlock]:
+def _read(file: Path, source: Source, hidden: list[str]) -> Iterator[RowBlock]:
     kind = _format(file, source)
     if kind in ("parquet", "arrow"):
         from rollmesh.datasets.arrow_reader import read_arrow  # pyarrow is slow to import
 
         return read_arrow(file, kind)
     if kind in ("csv", "tsv"):
-        return json_blocks(read_table(file, source, "," if kind == "csv" else "\t"))
+        return json_blocks(read_table(file, source, "," if kind == "csv" else "\t", hidden))
     return json_blocks(read_json(file, source))
 
 
 def _format(file: Path, source: Source) -> str:
     if kind := source.format or format_of(file):
         return kind
+    if cure := _OTHER_FORMATS.get(file.suffix.lower()):
+        raise UsageError(f"{file}: tasks are not read from {cure}")
     raise UsageError(
         f"{file}: its name doesn't tell its format. Tasks are read from .jsonl, .json, .csv, .tsv, .parquet and "
         ".arrow files. If it is one of these, write {path: ..., format: jsonl}."
@@ -110,4 +126,4 @@ def _every_task(config: Config, opened: dict[str, Tasks]) -> Iterator[Task]:
     """The opened sets' tasks, then the others': a field that only training tasks have is no mistake in `eval`."""
     yield from chain.from_iterable(opened.values())
     if config.data.train and "train" not in opened and all(map(matches, config.data.train.path)):
-        yield from _open("train", config.data.train)
+        yield from _open("train", config.data.train, config.data.hidden)

@@ -1,5 +1,6 @@
 """A set of tasks, kept on disk."""
 
+import hashlib
 import json
 import os
 import tempfile
@@ -53,6 +54,13 @@ class Tasks:
     def __iter__(self) -> Iterator[Task]:
         for block in range(len(self._decoders)):
             yield from self._read(block, slice(None))
+
+    def digest(self) -> str:
+        """The same for the same tasks in the same order, whatever files they came from."""
+        digest = hashlib.sha256()
+        for task in self:
+            digest.update(json.dumps(task, sort_keys=True).encode())
+        return f"{len(self)} tasks with SHA-256 {digest.hexdigest()[:16]}"
 
     def _append(self, block: RowBlock) -> None:
         try:

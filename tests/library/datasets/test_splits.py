@@ -58,6 +58,10 @@ def test_a_split_can_be_chosen(tmp_path):
 @pytest.mark.parametrize(
     ("names", "data", "message"),
     [
+        (["a.jsonl", "b.jsonl"], {"train": ["a.jsonl", "a.jsonl", "b.jsonl"]}, r"a\.jsonl: .* lists this file twice"),
+        (["a.jsonl", "b.jsonl"], {"train": ["b.jsonl", "*.jsonl"]}, r"b\.jsonl: .* lists this file twice"),
+        (["tasks.xlsx"], {"train": "tasks.xlsx"}, r"tasks\.xlsx: .*workbook\. Save the sheet as CSV"),
+        (["tasks.zip"], {"train": "tasks.zip"}, r"tasks\.zip: .*Unpack it"),
         (["train.jsonl"], {"train": "trian.jsonl"}, r"trian\.jsonl: no such file or folder. Did you mean train\.jsonl"),
         ([], {"train": "acme/sums"}, "{hub: NAME}"),
         ([], {"train": "d/*.jsonl"}, "no file matches"),

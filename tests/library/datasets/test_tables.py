@@ -95,12 +95,61 @@ def test_awkward_tables_are_read(tmp_path, content, rows):
         ("q,a\n1+1,2\nTotal,2\n", "line 3: the last row is a total"),
         ("q,a\n1,2\ncafé,3\n".encode("cp1252"), "line 3: not UTF-8"),
         ("q,a\n", "has no tasks"),
+        ("question\nParis; France\nRome; Italy\nOslo; Norway\n", "line 1: 'question' may be a title, or the header"),
+        ("city\nParis, France\nRome, Italy\n", "line 1: 'city' may be a title, or the header"),
+        ("prompt\nred | blue\nWhy? | How?\n1 | 2\n", "line 1: 'prompt' may be a title, or the header"),
+        ("What is the capital of France?,Paris\nAnd of Italy?,Rome\n", "line 1: .* may have no header"),
+        ("France,Paris\nItaly,Rome\n", "line 1: .* may have no header"),
+        ("Which is it?,A\nAnd now?,B\n", "line 1: .* may have no header"),
+        ("What is 1+1?\nWhat is 2+2?\n", "line 1: .* may have no header"),
+        ("word\napple\nword\npear\n", "line 3: this row equals the header"),
+        ("input,output\nup,down\ninput,output\n", "line 3: this row equals the header"),
+        ("question,answer\n,kg\nHow heavy?,2\nAnd this?,3\n", "line 2: .* looks like units"),
+        ("question,answer\n(text),(m/s^2)\nHow fast?,2\n", "line 2: .* looks like units"),
+        ("item,heat\ntext,°C\nice,0\nsteam,100\n", "line 2: .* looks like units"),
+        ("Input,Output\nquestion,answer\nParis,France\n", "line 2: .* second row of the header"),
+        ("Task,,Result\nid,question,answer\n1,Why?,2\n2,How?,3\n", "line 2: .* second row of the header"),
         (b"PK\x03\x04", "workbook"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_place_and_cause(tmp_path, content, message):
     with pytest.raises(UsageError, match=rf"tasks\.csv.*{message}"):
         read_saved(tmp_path, "tasks.csv", content)
+
+
+@pytest.mark.parametrize(
+    ("content", "line", "first", "count"),
+    [
+        ("question\nParis; France\nRome; Italy\nOslo; Norway\n", 1, {"question": "Paris; France"}, 3),
+        ("english,french\ncat,chat\ndog,chien\n", 1, {"english": "cat", "french": "chat"}, 2),
+        ("word\nword\napple\n", 1, {"word": "word"}, 2),
+        ("q,a\nunit,kg\nWhy?,1\nHow?,2\n", 1, {"q": "unit", "a": "kg"}, 3),
+        ("Input,Output\nquestion,answer\nParis,France\n", 2, {"question": "Paris", "answer": "France"}, 1),
+    ],
+)
+def test_header_line_settles_each_doubt(tmp_path, content, line, first, count):
+    tasks = read_saved(tmp_path, "tasks.csv", content, header_line=line)
+    assert (tasks[0], len(tasks)) == (first, count)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,answer\nSay hello,hello\nWhat is 1+1?,2\nWhat is 2+2?,4\n",
+        "Frage;Antwort\nWas ist 1+1?;2\nUnd 2+2?;4\nUnd 3+3?;6\n",
+        "country,capital\nFrance,Paris\nItaly,Rome\nNorway,Oslo\n",
+        "Question,Answer\nFrance,Paris\nItaly,Rome\nNorway,Oslo\n",
+        "expression,answer\n2+2,4\n3*3,9\n7-1,6\n",
+        "问题,答案\n一加一？,2\n二加二？,4\n三加三？,6\n",  # noqa: RUF001
+    ],
+)
+def test_plain_table_raises_no_doubt(tmp_path, content):
+    assert len(read_saved(tmp_path, "tasks.csv", content)) == 3
+
+
+def test_skipped_repeat_of_the_header_is_named(tmp_path, caplog):
+    assert len(read_saved(tmp_path, "tasks.csv", "q,a\n1,2\nq,a\n3,4\n")) == 2
+    assert "line 3 repeats the header" in caplog.text
 
 
 def test_options_settle_what_the_file_does_not(tmp_path):
