@@ -15,6 +15,16 @@ def module_of(entry: str, project: Path) -> tuple[Path, str]:
     return project, module
 
 
+def module_files(folder: Path, module: str) -> list[Path]:
+    base = folder.joinpath(*module.split("."))
+    return [file for file in (base / "__init__.py", base.with_name(f"{base.name}.py")) if file.is_file()]
+
+
+def entry_files(entry: str, project: Path) -> list[Path]:
+    """The entry's own source, if it is not an installed package's."""
+    return module_files(*module_of(entry, project))
+
+
 def load_entry(entry: str, project: Path) -> Any:
     """Import an entry as if Python had been started in the project's folder."""
     folder, module = module_of(entry, project)

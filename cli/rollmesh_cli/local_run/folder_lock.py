@@ -10,7 +10,9 @@ from pathlib import Path
 from rollmesh.config import Config, dump_config
 from rollmesh.datasets import local_paths
 from rollmesh.errors import UsageError
+from rollmesh.run.copies import own_folder
 from rollmesh.run.folder import RunFolder, write_text
+from rollmesh.run.last_checkpoint import require_last_checkpoint
 
 _LOCK = "trainer.lock"
 _REPLACED = ".replaced"
@@ -32,6 +34,7 @@ def check_folder(config: Config, resume: bool = False, overwrite: bool = False) 
             raise UsageError(f"run.dir: {folder.path} is not empty, and is not a run folder. Choose another.")
     elif resume:
         folder.open()
+        require_last_checkpoint(folder)
     elif not overwrite:
         raise UsageError(f"{folder.path}: a run is already there. Add --resume or --overwrite, or set run.dir=FOLDER.")
     else:
@@ -50,8 +53,9 @@ def _learner_has_gone(folder: RunFolder) -> bool:
 
 
 class FolderLock:
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, notice: str | None) -> None:
         self.folder = folder
+        self.notice = notice
         self.committed = False
 
     def commit(self) -> None:
@@ -72,11 +76,10 @@ def claim(folder: RunFolder, config: Config, resume: bool = False) -> Iterator[F
     except OSError as error:
         raise UsageError(f"run.dir: cannot write to {folder.path} ({error.strerror})") from None
     with folder.lock("trainer"):
-        held = FolderLock(folder)
         texts = {file: file.read_text() for file in (folder / "config.yaml", folder / "summary.json") if file.exists()}
         if not resume:
             _set_aside(folder)
-        folder.create()
+        held = FolderLock(folder, own_folder(config))
         write_text(folder / "config.yaml", dump_config(config))
         (folder / "summary.json").unlink(missing_ok=True)
         try:

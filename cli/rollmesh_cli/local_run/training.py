@@ -12,6 +12,7 @@ from rollmesh.json_types import Json
 from rollmesh.rpc.addresses import chosen_addresses
 from rollmesh.run.fixed_settings import hold_to_first_start
 from rollmesh.run.folder import RunFolder
+from rollmesh.run.scoring import Scoring, describe_changes, note_stored_terms, scoring_terms
 from rollmesh_cli.checks.preflight import preflight
 from rollmesh_cli.local_run.folder_lock import check_folder, claim
 from rollmesh_cli.local_run.supervisor import Supervisor
@@ -26,6 +27,10 @@ def train(config: Config, resume: bool, overwrite: bool) -> int:
     splits = preflight(config, training=True, warn=display.warn)
     if resume and folder.is_run():
         hold_to_first_start(folder, config, splits["train"])
+        note_stored_terms(folder)
+        terms = scoring_terms(config, {name: splits[name] for name in config.data.val})
+        for change in describe_changes(Scoring.of(folder).changes(terms)):
+            display.warn(change)
     elif resume:
         display.warn(f"There is no run in {folder.path} to resume, so a new one starts.")
     summary, status = run_mesh(config, folder, splits, display, training=True, resume=resume and folder.is_run())
@@ -71,6 +76,8 @@ def run_mesh(
 ) -> tuple[dict[str, Any], int]:
     """The run's summary, if it got as far as to write one, and the exit status that a signal calls for."""
     with claim(folder, config, resume) as held, chosen_addresses(config, held.folder) as addresses:
+        if held.notice:
+            display.warn(held.notice)
         supervisor = Supervisor(config, held, addresses, display, training)
         display.preflight(config, splits, addresses, training)
         with display.live():

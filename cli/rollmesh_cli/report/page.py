@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import yaml
 from markupsafe import Markup
 
 from rollmesh.client import Client, Rollout, RolloutDetail
 from rollmesh.errors import UsageError
 from rollmesh.records.text import as_text, message_text
 from rollmesh.run.folder import RunFolder, write_text
+from rollmesh.run.lines import comparable
 from rollmesh.run.usage import Usage
 from rollmesh_cli.export.trl_formats import policy_calls
 from rollmesh_cli.output.terminal import duration, harmless, number
@@ -36,7 +36,7 @@ def write_report(run: str, out: Path, pass_reward: float | None = None) -> None:
         text = str(_curves(folder, Tally()).svg())
     else:
         with Client(run) as client:
-            tally = Tally.of(client.rollouts(), client.status().on_failure)
+            tally = Tally.of(client.rollouts(), client.status().on_failure, _baseline_steps(folder))
             curves = _curves(folder, tally)
             text = str(curves.svg()) if out.suffix == ".svg" else _page(run, client, folder, tally, curves, pass_reward)
     try:
@@ -45,8 +45,15 @@ def write_report(run: str, out: Path, pass_reward: float | None = None) -> None:
         raise UsageError(f"{out}: cannot write the report ({error.strerror})") from None
 
 
+def _baseline_steps(folder: RunFolder | None) -> dict[str, int]:
+    lines = comparable(folder.lines("validation.jsonl")) if folder else []
+    return {line["split"]: line["step"] for line in reversed(lines) if line.get("baseline")}
+
+
 def _curves(folder: RunFolder | None, tally: Tally) -> Curves:
-    return Curves.of([*folder.lines("metrics.jsonl"), *folder.lines("validation.jsonl")] if folder else tally.lines())
+    if not folder:
+        return Curves.of(tally.lines())
+    return Curves.of([*folder.lines("metrics.jsonl"), *comparable(folder.lines("validation.jsonl"))])
 
 
 def _page(
@@ -57,7 +64,7 @@ def _page(
     )
     jinja.filters.update(number=number, duration=_duration, cut=_cut, count="{:,}".format)
     template = jinja.from_string(resources.files(__package__).joinpath("page.html.j2").read_text("utf-8"))
-    settings = yaml.safe_load((folder / "config.yaml").read_text()) if folder else None
+    settings = folder.stored_settings() if folder else None
     if solved is None:
         solved = float(settings["eval"]["pass_reward"]) if settings else 1.0
     unsolved, compared = tally.never_solved(solved), tally.compared()

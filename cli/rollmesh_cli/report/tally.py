@@ -1,7 +1,7 @@
 """One pass over a run's rollouts. It keeps a little for each task, step and cause, and nothing for each rollout."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,8 @@ class TaskRecord:
 @dataclass
 class Tally:
     on_failure: OnFailure = "worst"
+    rescored_at: Mapping[str, int] = field(default_factory=dict)
+    """By validation set, the step at which its scoring last changed. Tasks are compared only after it."""
     states: Counter[str] = field(default_factory=Counter)
     retried: int = 0
     causes: Counter[str] = field(default_factory=Counter)
@@ -54,8 +56,10 @@ class Tally:
     _steps: dict[tuple[str, int], RewardTotals] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, rollouts: Iterable[Rollout], on_failure: OnFailure) -> "Tally":
-        tally = cls(on_failure)
+    def of(
+        cls, rollouts: Iterable[Rollout], on_failure: OnFailure, rescored_at: Mapping[str, int] | None = None
+    ) -> "Tally":
+        tally = cls(on_failure, rescored_at or {})
         for rollout in rollouts:
             tally._add(rollout)
         return tally
@@ -88,7 +92,7 @@ class Tally:
             return
         totals = self._steps.setdefault((rollout.split, rollout.step), RewardTotals(self.on_failure))
         totals.add(outcome := rollout_outcome(rollout))
-        if totals.worth(outcome) is None:
+        if totals.worth(outcome) is None or rollout.step <= self.rescored_at.get(rollout.split, -1):
             return
         one = CountedRollout(rollout, totals)
         task = self.tasks.setdefault((rollout.split, rollout.task_index), TaskRecord(one, one, one))

@@ -12,6 +12,7 @@ from rollmesh.config.model import HostedConfig
 from rollmesh.errors import RollmeshError
 from rollmesh.gpus.device_names import engine_devices
 from rollmesh.rpc.server import serve
+from rollmesh.run.copies import own_folder
 from rollmesh.runtime.context import ServiceContext
 from rollmesh.telemetry.collector import open_collector
 from rollmesh.telemetry.metrics import page_of, serving_metrics
@@ -55,6 +56,7 @@ async def open_gateway(
             failure.set_result(error)
 
     async with AsyncExitStack() as stack:
+        own_folder(mesh.config)
         store = TokenStore(mesh.database_url(SQLITE_FILE))
         stack.callback(store.close)
         await stack.enter_async_context(serving_metrics(config, "gateway", partial(page_of, metrics.REGISTRY)))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from rollmesh.config import dump_config
@@ -12,9 +13,12 @@ from rollmesh.errors import RollmeshError, UsageError
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.logins import Login
 from rollmesh.rpc.server import serve
+from rollmesh.run.copies import own_folder
 from rollmesh.run.endpoints import published
 from rollmesh.run.fixed_settings import hold_to_first_start
 from rollmesh.run.folder import RunFolder, write_text
+from rollmesh.run.last_checkpoint import require_last_checkpoint
+from rollmesh.run.scoring import note_stored_terms
 from rollmesh.runtime.context import SERVICES, ServiceContext, authority
 from rollmesh.runtime.waiting import first_of
 from rollmesh.telemetry.metrics import serving_metrics
@@ -36,6 +40,7 @@ from rollmesh_learner.rollouts.task_queue import TaskQueue
 from rollmesh_learner.run.checkpoints import Checkpoints
 from rollmesh_learner.run.controls import Controls
 from rollmesh_learner.run.lifecycle import Run, StopRequestedError
+from rollmesh_learner.run.rescoring import current_scoring
 from rollmesh_learner.run.state import RunState
 from rollmesh_learner.servicer import service
 from rollmesh_learner.weights.colocation import having_the_gpus
@@ -47,6 +52,9 @@ async def run(mesh: ServiceContext, training: bool = True, backend: Callable[[],
     """Train, from the run folder's last checkpoint if it has one. Without `training`, only validate."""
     folder, progress, controls = RunFolder(mesh.config.run.dir), Progress(), Controls()
     folder.create()
+    require_last_checkpoint(folder)
+    note_stored_terms(folder)
+    own_folder(mesh.config)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, controls.take, learner_pb2.ACTION_STOP)
     backend = backend or (partial(make_backend, mesh.config) if training else DummyBackend)
     with folder.lock("learner"), _described(mesh, folder):
@@ -56,7 +64,7 @@ async def run(mesh: ServiceContext, training: bool = True, backend: Callable[[],
             serve(mesh.listen_address("learner"), [service(progress, controls)], mesh.signer, grace=2),
             serving_metrics(mesh.config, "learner", prometheus.page(progress)),
         ):
-            rollouts = RolloutClient(folder.open(), SchedulerServiceStub(scheduler), GatewayServiceStub(gateway))
+            rollouts = RolloutClient(folder.first_id(), SchedulerServiceStub(scheduler), GatewayServiceStub(gateway))
             work = _learn(mesh, folder, rollouts, backend, progress, controls, training)
             try:
                 await first_of(work, report_stalls(mesh, rollouts, progress), report_full_disk(folder.path, progress))
@@ -87,7 +95,7 @@ async def _learn(
     controls: Controls,
     training: bool,
 ) -> None:
-    config, checkpoints = mesh.config, Checkpoints(folder / "checkpoints")
+    config, checkpoints = mesh.config, Checkpoints(folder)
     async with contextlib.AsyncExitStack() as stack:
         splits = await asyncio.to_thread(open_splits, config, train=training)
         tasks = splits.pop("train", None)
@@ -105,7 +113,9 @@ async def _learn(
                 stack.push_async_callback(backend.close)
                 if saved:
                     await backend.load(checkpoints.path(state.step))
-            files = RunFiles(folder, state.step)
+            scoring = await current_scoring(config, splits, folder, rollouts, checkpoints, state)
+            rollouts = replace(rollouts, baselines=scoring.baselines)
+            files = RunFiles(folder, state.step, {split: scoring.baselines.get(split, 0) for split in splits})
             for line in files.validations:
                 progress.validated(line)
             transports = stack.enter_context(open_transports(folder.path, backend, config.mesh.stream_weights))
@@ -113,7 +123,7 @@ async def _learn(
             await rollouts.rewind(state.step)
             await publisher.publish()
         exporters = await stack.enter_async_context(open_exporters(config, rollouts, progress))
-        run = Run(config, splits, state, rollouts, backend, checkpoints, files, progress, controls, exporters)
+        run = Run(config, splits, state, rollouts, backend, checkpoints, files, progress, controls, exporters, scoring)
         try:
             task_queue = None if tasks is None else TaskQueue(config.train, tasks, rollouts, state, progress)
             work = train(run, task_queue, publisher) if task_queue else run.validate()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollmesh.rpc.client import connect
 from rollmesh.rpc.server import serve
+from rollmesh.run.copies import own_folder
 from rollmesh.runtime.context import ServiceContext
 from rollmesh.runtime.database import Database
 from rollmesh.runtime.waiting import first_of
@@ -36,6 +37,7 @@ async def _serving(mesh: ServiceContext) -> AsyncIterator[tuple[Scheduler, Datab
 
 
 async def run(mesh: ServiceContext) -> None:
+    own_folder(mesh.config)
     async with (
         _serving(mesh) as (scheduler, database),
         copying(database, mesh.config.run.dir.name) as copy,

@@ -37,7 +37,7 @@ def locate(run: str | Path, token: str | None) -> Iterator[Place]:
         return
     folder = RunFolder(Path(run).absolute())
     folder.open()
-    if place := _live(folder):
+    if not folder.is_copy() and (place := _live(folder)):
         yield place
     else:
         with _archive(folder) as place:

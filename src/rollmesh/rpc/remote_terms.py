@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from rollmesh.config import Config
-from rollmesh.entry import module_of
+from rollmesh.entry import entry_files
 
 PROTOCOL = 1
 """Raised by any change to the RPCs or the credentials that an older runner could not follow."""
@@ -50,7 +50,5 @@ def differences(trainer: Mapping[str, str], runner: Mapping[str, str], same_code
 def _entry_files(config: Config) -> Iterator[Path]:
     candidates = [config.project / word for word in config.agent.command or [] if len(word) < 200]
     for entry in filter(None, [config.agent.entry, *(grader.entry for grader in config.grader)]):
-        folder, module = module_of(entry, config.project)
-        base = folder.joinpath(*module.split("."))
-        candidates += [base / "__init__.py", base.with_name(f"{base.name}.py")]
+        candidates += entry_files(entry, config.project)
     return (file for file in candidates if file.is_relative_to(config.project) and file.is_file())

@@ -29,16 +29,17 @@ def hold_to_first_start(folder: RunFolder, config: Config, tasks: Tasks) -> None
     settings: Any = config.model_dump(mode="json")
     now = {key: reduce(dict.__getitem__, key.split("."), settings) for key in _FIXED}
     # A server may move, but a ledger does not go from one kind of database to the other.
-    now |= {"data.train": _digest(tasks), "mesh.database": "PostgreSQL" if config.mesh.database else "SQLite"}
-    if not (folder / _FILE).exists():
-        write_json(folder / _FILE, now)
-        return
-    first = json.loads((folder / _FILE).read_bytes())
-    if changed := [key for key in first if first[key] != now[key]]:
-        changes = "; ".join(f"{key} was {first[key]!r}, and is now {now[key]!r}" for key in changed)
+    now |= {"data.train": tasks.digest(), "mesh.database": "PostgreSQL" if config.mesh.database else "SQLite"}
+    first = json.loads((folder / _FILE).read_bytes()) if (folder / _FILE).exists() else {}
+    alike = now | {"data.train": _sampled(tasks)} if "checksum" in first.get("data.train", "") else now
+    if changed := [key for key in first if first[key] != alike[key]]:
+        changes = "; ".join(f"{key} was {first[key]!r}, and is now {alike[key]!r}" for key in changed)
         raise UsageError(f"{folder.path}: cannot resume with a setting that a run keeps for life: {changes}")
+    if first != now:
+        write_json(folder / _FILE, now)
 
 
-def _digest(tasks: Tasks) -> str:
+def _sampled(tasks: Tasks) -> str:
+    """What an earlier release noted of the tasks. Once it has matched, a digest of them all takes its place."""
     sample = [tasks[index] for index in range(0, len(tasks), max(1, len(tasks) // _SAMPLED_TASKS))]
     return f"{len(tasks)} tasks with checksum {zlib.crc32(json.dumps(sample, sort_keys=True).encode()):08x}"

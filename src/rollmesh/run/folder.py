@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from rollmesh.errors import UsageError
 
 FORMAT = 1
@@ -35,17 +37,52 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if self.is_run():
             return
-        # Services that start together must agree on one ID.
+        with self.deciding():
+            if not self.is_run():
+                write_json(self / "run.json", {"rollmesh_run_format": FORMAT, "id": new_id(), "inodes": self._inodes()})
+
+    @contextlib.contextmanager
+    def deciding(self) -> Iterator[None]:
+        """Services that start together take turns here, so that they agree on one ID."""
         with open(self / "run.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if not self.is_run():
-                write_json(self / "run.json", {"rollmesh_run_format": FORMAT, "id": secrets.token_hex(8)})
+            yield
+
+    def is_copy(self) -> bool:
+        """A rename keeps a folder's inodes, and a copy does not. An earlier release noted only the folder's path."""
+        if inodes := self._marker().get("inodes"):
+            return bool(inodes != self._inodes())
+        return Path(self.stored_settings().get("run", {}).get("dir", self.path)).resolve() != self.path.resolve()
+
+    def identify(self, run_id: str) -> None:
+        """Tie an ID to this very folder."""
+        marker = self._marker()
+        first = {"first_id": self.first_id()} if run_id != marker["id"] else {}
+        if (tied := marker | first | {"id": run_id, "inodes": self._inodes()}) != marker:
+            write_json(self / "run.json", tied)
+
+    def first_id(self) -> str:
+        """The ID that the run began with. Its groups are named by it, in a copy too."""
+        marker = self._marker()
+        return str(marker.get("first_id", marker["id"]))
+
+    def stored_settings(self) -> dict[str, Any]:
+        """The config of the run's last start."""
+        file = self / "config.yaml"
+        return dict(yaml.safe_load(file.read_bytes())) if file.exists() else {}
+
+    def _marker(self) -> dict[str, Any]:
+        return dict(json.loads((self / "run.json").read_bytes()))
+
+    def _inodes(self) -> list[int]:
+        """Two, since the first folders of two volumes may well have the same."""
+        return [path.stat().st_ino for path in (self.path, self / "run.lock") if path.exists()]
 
     def open(self) -> str:
         """Check that this version can read the folder. Returns the run's ID."""
         if not self.is_run():
             raise UsageError(f"{self.path}: not a run folder" if self.path.exists() else f"{self.path}: no such folder")
-        marker = json.loads((self / "run.json").read_bytes())
+        marker = self._marker()
         if (found := marker["rollmesh_run_format"]) > FORMAT:
             raise UsageError(
                 f"{self.path}: the run has format {found}, and this Rollmesh reads up to {FORMAT}. "
@@ -81,6 +118,10 @@ class RunFolder:
         """A JSONL file's lines, without a last one that a crash cut short."""
         file = self / name
         return [json.loads(line) for line in file.read_bytes().split(b"\n")[:-1]] if file.exists() else []
+
+
+def new_id() -> str:
+    return secrets.token_hex(8)
 
 
 def write_json(file: Path, value: Any) -> None:

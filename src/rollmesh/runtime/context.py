@@ -10,6 +10,7 @@ from rollmesh.errors import UsageError
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.credentials import SECRET_VARIABLE, Role, Signer
 from rollmesh.rpc.server import Listener
+from rollmesh.run.copies import schema_of
 from rollmesh.run.folder import RunFolder
 
 ServiceName = Literal["scheduler", "gateway", "learner"]
@@ -61,7 +62,9 @@ class ServiceContext:
         folder = RunFolder(self.config.run.dir)
         folder.create()
         run_id, server = folder.open(), self.config.mesh.database
-        return postgres_url(server, f"rollmesh_{run_id}") if server else sqlite_url(folder / sqlite_file)
+        if not server:
+            return sqlite_url(folder / sqlite_file)
+        return postgres_url(server, schema_of(run_id), read_only=folder.is_copy())
 
 
 def authority(config: Config) -> str | None:

@@ -24,6 +24,7 @@ from rollmesh.rpc.client import RefusalError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 _SEARCH_PATH = "-csearch_path="
+_READ_ONLY = "-cdefault_transaction_read_only=on "
 _LARGEST_GROUP = 64
 
 
@@ -151,14 +152,42 @@ def check_server(url: str) -> None:
 
 
 def _create_schema(connection: sa.Connection) -> None:
-    if schema := str(connection.engine.url.query.get("options", "")).partition(_SEARCH_PATH)[2]:
+    if not _is_read_only(connection) and (schema := _options(connection).partition(_SEARCH_PATH)[2]):
         # IF NOT EXISTS alone is not safe when two services start together.
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(sa.func.hashtext(schema))))
         connection.execute(sa.schema.CreateSchema(schema, if_not_exists=True))
 
 
-def postgres_url(server: str, schema: str) -> str:
-    return sa.make_url(server).update_query_dict({"options": f"{_SEARCH_PATH}{schema}"}).render_as_string()
+def _options(connection: sa.Connection) -> str:
+    return str(connection.engine.url.query.get("options", ""))
+
+
+def _is_read_only(connection: sa.Connection) -> bool:
+    return _READ_ONLY in _options(connection)
+
+
+def copy_schema(server: str, source: str, target: str) -> None:
+    """All of its tables as they are at one moment, or nothing."""
+    engine, found = _engine(server), sa.MetaData()
+    with _first_connection(engine).execution_options(isolation_level="REPEATABLE READ") as db, db.begin():
+        found.reflect(db, schema=source)
+        db.execute(sa.schema.CreateSchema(target))
+        for old in found.sorted_tables:
+            new = old.to_metadata(sa.MetaData(), schema=target)
+            serials = [column for column in new.columns if column.autoincrement is True]
+            for column in serials:
+                column.server_default = None  # it names the source's sequence
+            new.create(db)
+            db.execute(new.insert().from_select(list(old.columns.keys()), old.select()))
+            for column in serials:
+                sequence = sa.func.pg_get_serial_sequence(new.fullname, column.name)
+                db.execute(sa.select(sa.func.setval(sequence, sa.func.max(column))))
+    engine.dispose()
+
+
+def postgres_url(server: str, schema: str, read_only: bool = False) -> str:
+    options = f"{_READ_ONLY if read_only else ''}{_SEARCH_PATH}{schema}"
+    return sa.make_url(server).update_query_dict({"options": options}).render_as_string()
 
 
 def sqlite_url(path: Path) -> str:
@@ -176,6 +205,8 @@ def _migrate(connection: sa.Connection, migrations: Path, name: str) -> None:
             f"{connection.engine.url}: the {name} has format {current}, and this Rollmesh reads up to {names[-1]}. "
             "Upgrade Rollmesh to open it."
         )
+    if current != names[-1] and _is_read_only(connection):
+        raise UsageError(f"the {name} is in an older format, and is another folder's. `train --resume` copies it.")
     for script in known[names.index(current) :]:
         with Operations.context(context):
             script.module.upgrade()

@@ -9,7 +9,7 @@ from rollmesh_learner.reporting.files import RunFiles
 
 def test_tensorboard_drops_the_steps_that_a_resumed_run_takes_again(tmp_path):
     for resumed_after, rewards in ((0, [0.25, 0.5, 0.75]), (1, [1.0])):
-        files = RunFiles(RunFolder(tmp_path), resumed_after)
+        files = RunFiles(RunFolder(tmp_path), resumed_after, {"val": 0})
         for step, reward in enumerate(rewards, resumed_after + 1):
             files.step({"step": step, "reward": reward, "seconds": {"training": 2}})
 
@@ -20,7 +20,7 @@ def test_tensorboard_drops_the_steps_that_a_resumed_run_takes_again(tmp_path):
 
 def test_curves_that_cannot_be_written_hold_nothing_up_and_are_made_good_later(tmp_path):
     (tmp_path / "tensorboard").write_text("in the way")
-    files = RunFiles(RunFolder(tmp_path), 0)
+    files = RunFiles(RunFolder(tmp_path), 0, {})
     for step in range(1, 31):
         if step == 30:
             (tmp_path / "tensorboard").unlink()
@@ -36,7 +36,7 @@ import pathlib, sys
 from rollmesh.run.folder import RunFolder
 from rollmesh_learner.reporting.files import RunFiles
 
-RunFiles(RunFolder(pathlib.Path.cwd()), 0)
+RunFiles(RunFolder(pathlib.Path.cwd()), 0, {})
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

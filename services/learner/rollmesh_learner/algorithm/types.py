@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import numpy.typing as npt
 
-from rollmesh.rewards.worth import Outcome
 from rollmesh.records.chained import ChainedTokens
+from rollmesh.rewards.worth import Outcome
 from rollmesh.tokens import Tokens
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rollmesh.run.folder import RunFolder, flush_to_disk, write_json, write_text
-from rollmesh.run.lines import counted
+from rollmesh.run.lines import comparable, counted
 from rollmesh.v1.scheduler_pb2 import GetRunResponse
 from rollmesh_learner.reporting.tensorboard_log import TensorBoardLog
 
@@ -16,19 +16,22 @@ VALIDATION = "validation.jsonl"
 
 
 class RunFiles:
-    def __init__(self, folder: RunFolder, step: int) -> None:
-        """Go on after a step. What a crash left of later ones is dropped."""
+    def __init__(self, folder: RunFolder, step: int, baselines: Mapping[str, int]) -> None:
+        """Go on after a step, with these validation sets. What a crash left of later steps is dropped."""
         self._folder = folder
+        self._baselines = baselines
         for name in (METRICS, VALIDATION):
             kept = (line for line in folder.lines(name) if line["step"] <= step)
             write_text(folder / name, "".join(f"{json.dumps(line)}\n" for line in kept))
-        self.validations = folder.lines(VALIDATION)
+        self.validations = comparable(folder.lines(VALIDATION), baselines)
         self._board = TensorBoardLog(folder / "tensorboard", step + 1)
 
     def step(self, line: Line) -> None:
         self._append(METRICS, "train", line)
 
     def validation(self, line: Line) -> None:
+        if baseline := self._baselines[line["split"]]:
+            line = line | {"baseline": baseline}
         self._append(VALIDATION, f"val/{line['split']}", line)
         self.validations.append(line)
 
@@ -39,6 +42,9 @@ class RunFiles:
 
     def has_validation(self, split: str, step: int) -> bool:
         return any(line["split"] == split and line["step"] == step for line in self.validations)
+
+    def lacks_a_baseline(self) -> bool:
+        return bool(self._baselines.keys() - {line["split"] for line in self.validations})
 
     def summarise(self, counts: GetRunResponse, **fields: Any) -> None:
         val: dict[str, Line] = {}

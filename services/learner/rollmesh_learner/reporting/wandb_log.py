@@ -10,6 +10,7 @@ from rollmesh.config.monitoring import WandbConfig
 from rollmesh.errors import describe
 from rollmesh.records.calls import last_conversation, read_calls, trainable
 from rollmesh.records.text import message_text
+from rollmesh.run.folder import RunFolder
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_learner.reporting.files import Line, scalars
 from rollmesh_learner.rollouts.client import RolloutClient
@@ -66,7 +67,7 @@ class WandbLog:
             project=self._settings.project,
             entity=self._settings.entity,
             name=self._settings.name or folder.name,
-            id=self._rollouts.run_id,
+            id=RunFolder(self._config.run.dir).open(),
             resume="allow",
             dir=folder,
             config=self._config.model_dump(mode="json", include=_SHARED_SETTINGS),

@@ -4,8 +4,8 @@ import hashlib
 import json
 import zlib
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -48,10 +48,14 @@ class RolloutClient:
     run_id: str
     scheduler: SchedulerServiceStub
     gateway: GatewayServiceStub
+    baselines: Mapping[str, int] = field(default_factory=dict)
+    """By split, how often its scoring has changed. Each change gives its groups new names."""
 
     def group(self, key: str, split: str, index: int, task: Task, size: int, seed: str) -> pb.Group:
         """The same arguments name the same group in this run, so submitting one again finds the work already done."""
         task_json = json.dumps(task)
+        if baseline := self.baselines.get(split):
+            key = f"{key}/{baseline}"
         digest = hashlib.sha256(json.dumps([self.run_id, key, split, index, size, task_json]).encode()).hexdigest()
         number = zlib.crc32(seed.encode())
         return pb.Group(id=digest[:14], split=split, task_index=index, task_json=task_json, size=size, seed=number)
@@ -102,7 +106,19 @@ class RolloutClient:
         return True
 
     async def consumed(self, split: str, step: int) -> list[pb.Rollout]:
-        request, found = pb.ListRolloutsRequest(split=split, step=step), list[pb.Rollout]()
+        return await self._list(pb.ListRolloutsRequest(split=split, step=step))
+
+    async def cancel_unfinished(self, split: str) -> None:
+        for state in (pb.ROLLOUT_STATE_QUEUED, pb.ROLLOUT_STATE_RUNNING):
+            for rollout in await self._list(pb.ListRolloutsRequest(split=split, state=state)):
+                try:
+                    await persist(partial(self.scheduler.CancelRollout, pb.CancelRolloutRequest(rollout_id=rollout.id)))
+                except grpc.aio.AioRpcError as error:
+                    if error.code() != grpc.StatusCode.FAILED_PRECONDITION:  # it has just ended
+                        raise
+
+    async def _list(self, request: pb.ListRolloutsRequest) -> list[pb.Rollout]:
+        found: list[pb.Rollout] = []
         while True:
             page = await persist(partial(self.scheduler.ListRollouts, request))
             found += page.rollouts

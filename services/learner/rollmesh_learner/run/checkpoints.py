@@ -1,7 +1,6 @@
 """Checkpoints on disk: each appears whole or not at all, and one that is damaged later is noticed."""
 
 import asyncio
-import re
 import shutil
 import zlib
 from collections.abc import Callable, Collection
@@ -10,7 +9,8 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rollmesh.errors import RollmeshError
-from rollmesh.run.folder import flush_to_disk, write_text
+from rollmesh.run.folder import RunFolder, flush_to_disk, write_text
+from rollmesh.run.last_checkpoint import note_checkpoint, saved_steps
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.run.state import RunState
 
@@ -24,15 +24,15 @@ class Manifest(BaseModel):
 
 
 class Checkpoints:
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._root = folder / "checkpoints"
 
     def path(self, step: int) -> Path:
         return self._root / f"step-{step}"
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", folder.name) for folder in self._root.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        return saved_steps(self._root)
 
     async def save(self, state: RunState, backend: ThreadedBackend) -> None:
         partial = self._root / "partial"
@@ -43,6 +43,7 @@ class Checkpoints:
             await asyncio.to_thread(_seal, partial, state)
             partial.rename(self.path(state.step))
             flush_to_disk(self._root)
+            note_checkpoint(self._folder, state.step)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
 
@@ -55,6 +56,7 @@ class Checkpoints:
             except (OSError, ValueError) as error:
                 damaged.append(f"{self.path(step)} is damaged ({error})")
                 continue
+            note_checkpoint(self._folder, step)
             for later in (other for other in steps if other > step):
                 aside = self._root / f"damaged-{later}"
                 shutil.rmtree(aside, ignore_errors=True)

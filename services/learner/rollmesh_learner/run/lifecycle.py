@@ -10,6 +10,7 @@ from rollmesh.config import Config
 from rollmesh.datasets import Tasks
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.run.disk import wait_for_room, with_room
+from rollmesh.run.scoring import Scoring
 from rollmesh.runtime.waiting import first_of
 from rollmesh_learner.backends.threaded import ThreadedBackend
 from rollmesh_learner.reporting.exporters import Exporters
@@ -46,6 +47,7 @@ class Run:
     progress: Progress
     controls: Controls
     exporters: Exporters
+    scoring: Scoring
 
     def __post_init__(self) -> None:
         self._ranking = Ranking(self.config.agent.on_failure, self.rollouts)
@@ -95,7 +97,7 @@ class Run:
     async def _between_steps(self, last: bool) -> None:
         """Save and validate if that is due, and wait out a pause."""
         step, every = self.state.step, self.config.eval.every
-        validating = last or step == 0 or (every is not None and step % every == 0)
+        validating = last or self.files.lacks_a_baseline() or (every is not None and step % every == 0)
         # Any weights that are validated may turn out to be the best.
         if step and (validating or step % self.config.run.checkpoint_every == 0):
             await self.save(must_succeed=last)
@@ -191,7 +193,7 @@ class Run:
 
     async def _worth_keeping(self, latest: int) -> list[int]:
         best = await self._best()
-        return self.checkpoints.steps()[-latest:] + ([] if best is None else [best])
+        return self.checkpoints.steps()[-latest:] + ([] if best is None else [best]) + self.scoring.earlier_best
 
     async def _best(self) -> int | None:
         return await self._ranking.best(self.checkpoints.steps(), self.files.validations)

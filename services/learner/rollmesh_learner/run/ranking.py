@@ -27,7 +27,8 @@ class Ranking:
             for step, score in zip(by_step, ranking_scores(list(by_step.values())), strict=True):
                 scores[step].append(score)
         earned = {step for by_step in by_set.values() for step, totals in by_step.items() if totals.scored}
-        return max(earned.intersection(steps), key=lambda step: (fmean(scores[step]), step), default=None)
+        # A mean over fewer sets, as before one was added, says nothing against a mean over all.
+        return max(earned & set(steps), key=lambda step: (len(scores[step]), fmean(scores[step]), step), default=None)
 
     async def _completed(self, line: Line) -> Line:
         """A line with no `counted` is of an earlier release, whose `reward` covers the scored rollouts alone."""
