@@ -85,8 +85,9 @@ def _attempt(attempt: Attempt, spell: Speller | None) -> Iterator[str]:
         yield _block("event", f"{event['event_type']} {as_text(event['data'])}")
     if attempt.output is not None:
         yield _block("output", as_text(attempt.output))
-    if attempt.log:
-        yield _block("log", attempt.log.rstrip())
+    for label, text in (("log", attempt.log), ("diff", attempt.diff), ("verifier", attempt.verifier_output)):
+        if text:
+            yield _block(label, text.rstrip())
 
 
 def _call(

@@ -47,7 +47,7 @@ class Rollout:
     cause: str | None
     error: str | None
     penalized: bool = field(default=False, kw_only=True)
-    """Whether a grader with `on_error: worst` failed on it, so that it counts as a failure."""
+    """Whether it broke the verifier, or a grader with `on_error: worst`, so that it counts as a failure."""
 
     @classmethod
     def of(cls, rollout: pb.Rollout, **more: Any) -> Self:
@@ -107,6 +107,9 @@ class Attempt:
     events: list[Json]
     spans: list[Json]
     calls: list[Call]
+    verifier_output: str = field(default="", kw_only=True)
+    diff: str = field(default="", kw_only=True)
+    """What the agent changed in its workspace."""
 
     @classmethod
     def of(cls, attempt: pb.Attempt, calls: list[gateway_pb2.Call]) -> Self:
@@ -122,6 +125,8 @@ class Attempt:
             events=[{"event_type": event.event_type, "data": read_stored(event.data_json)} for event in attempt.events],
             spans=[_span(span) for span in attempt.spans],
             calls=_calls(calls, attempt),
+            verifier_output=attempt.result.workspace.verifier_output,
+            diff=attempt.result.workspace.diff,
         )
 
 

@@ -90,11 +90,13 @@ def outcome_from(reward: float | None, fault: str | None, cause: str | None, pen
     """From a result's fields as the client gives them."""
     if reward is not None:
         return reward
+    if penalized:
+        return NoReward.PENALIZED
     if fault == "agent":
         return NoReward.AGENT_FAILED
     if fault or cause == "cancelled":
         return NoReward.LOST
-    return NoReward.PENALIZED if penalized else NoReward.NOT_SCORED
+    return NoReward.NOT_SCORED
 
 
 def fault_name(result: pb.Result) -> str | None:

@@ -111,19 +111,28 @@ class Result(_message.Message):
     REWARD_FIELD_NUMBER: _builtins.int
     REWARD_PARTS_FIELD_NUMBER: _builtins.int
     PENALIZED_FIELD_NUMBER: _builtins.int
+    WORKSPACE_FIELD_NUMBER: _builtins.int
     fault: Global___Fault.ValueType
     """Whose fault the failure is, if there was one."""
     cause: _builtins.str
-    """One word or two for counting, such as `timeout` or `lease_expired`. Also set when a success has no reward."""
+    """One word or two for counting, such as `timeout` or `lease_expired`. Also set when a success has no reward,
+    and when a verifier has graded an agent that crashed or ran out of time.
+    """
     error: _builtins.str
     """The cause in a sentence."""
     reward: _builtins.float
     """A finite number. Absent if the attempt was not scored."""
     penalized: _builtins.bool
-    """Set if it has no reward because a grader with `on_error: worst` failed. It then counts as a failure does."""
+    """Set if it has no reward because it broke the verifier, or a grader with `on_error: worst`. It then counts as the
+    lower of 0 and the lowest reward beside it.
+    """
     @_builtins.property
     def reward_parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Each grader's score, before its weight."""
+
+    @_builtins.property
+    def workspace(self) -> Global___WorkspaceRecord:
+        """What an attempt with a workspace left. A rollout's result does not repeat it."""
 
     def __init__(
         self,
@@ -134,16 +143,43 @@ class Result(_message.Message):
         reward: _builtins.float | None = ...,
         reward_parts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         penalized: _builtins.bool = ...,
+        workspace: Global___WorkspaceRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "reward", b"reward", "workspace", b"workspace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "cause", b"cause", "error", b"error", "fault", b"fault", "penalized", b"penalized", "reward", b"reward", "reward_parts", b"reward_parts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reward", b"_reward", "cause", b"cause", "error", b"error", "fault", b"fault", "penalized", b"penalized", "reward", b"reward", "reward_parts", b"reward_parts", "workspace", b"workspace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reward: _TypeAlias = _typing.Literal["reward"]  # noqa: Y015
     _WhichOneofArgType__reward: _TypeAlias = _typing.Literal["_reward", b"_reward"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reward) -> _WhichOneofReturnType__reward | None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class WorkspaceRecord(_message.Message):
+    """What is kept of a workspace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERIFIER_OUTPUT_FIELD_NUMBER: _builtins.int
+    DIFF_FIELD_NUMBER: _builtins.int
+    verifier_output: _builtins.str
+    """What the verifier wrote to standard output and standard error."""
+    diff: _builtins.str
+    """The agent's changes, as a unified diff."""
+    def __init__(
+        self,
+        *,
+        verifier_output: _builtins.str = ...,
+        diff: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["diff", b"diff", "verifier_output", b"verifier_output"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkspaceRecord: _TypeAlias = WorkspaceRecord  # noqa: Y015
 
 @_typing.final
 class CallSpan(_message.Message):

@@ -1,5 +1,6 @@
 """The transactions that start and end attempts, and so move rollouts from state to state."""
 
+import copy
 import secrets
 import zlib
 from collections.abc import Sequence
@@ -173,5 +174,7 @@ def _close(db: sa.Connection, attempt: Row, result: pb.Result, now: float, **kep
 
 def _settle(db: sa.Connection, rollout: Row, state: int, result: pb.Result) -> None:
     reward = result.reward if result.HasField("reward") else None
-    rows.update_rollout(db, rollout.id, state=state, reward=reward, result=result.SerializeToString())
+    brief = copy.copy(result)
+    brief.ClearField("workspace")
+    rows.update_rollout(db, rollout.id, state=state, reward=reward, result=brief.SerializeToString())
     db.execute(_COUNT, {"key": rollout.group_id, "change": -1})
