@@ -72,7 +72,14 @@ def settings(bench: Bench, folder) -> SimpleNamespace:
     loss = {"loss": "importance", "ratio_min": 0.5, "ratio_max": 5.0, "average": "rollout"}
     return section(
         colocated=False,
-        model=section(name=str(folder), dtype="bfloat16", trust_remote_code=False, fast_kernels=True),
+        model=section(
+            name=str(folder),
+            dtype="bfloat16",
+            trust_remote_code=False,
+            fast_kernels=True,
+            chat_template=None,
+            chat_template_kwargs={},
+        ),
         inference=section(device=device, context_length=None, max_batch_size=64, cache_tokens=32768),
         learner=section(
             device=device,

@@ -205,7 +205,7 @@ def test_agent_that_crashes_is_not_retried_or_scored_and_its_calls_are_kept(ran,
     result, rollouts = outcome
     rewards = [rollout.reward for rollout in rollouts if rollout.reward is not None]
     assert (result["rollouts"], result["failed"], result["scored"]) == (len(TASKS), 4, len(TASKS) - 4)
-    assert result["reward"] == pytest.approx(sum(rewards) / len(rewards))
+    assert result["reward"] == pytest.approx(sum(rewards) / len(TASKS))
 
 
 def test_warm_agents_do_not_share_their_random_numbers(ran):

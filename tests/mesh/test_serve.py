@@ -110,7 +110,7 @@ def test_local_runs_the_tasks_with_no_trainer_and_leaves_nothing(tmp_path):
     project = Project(tmp_path, agent, "def score(task, output):\n    return output", data=data)
     summary = project.json("serve", project.folder, "--local", "--limit", 4)
     assert (summary["episodes"], summary["failed"], summary["success_rate"]) == (4, 1, 0.75)
-    assert summary["reward"] == pytest.approx(4 / 3)
+    assert summary["reward"] == (0 + 1 + 0 + 3) / 4
     assert not (tmp_path / "runs").exists()
     assert not project.processes()
 

@@ -41,7 +41,7 @@ def test_train_ends_with_a_report_of_the_run(finished):
     assert re.search(r"CPU: sampler and learner( [\d. mins]+ \(\d+%\)){4}$", section(page, "devices"))
     assert "exception agent 2 ValueError: <img" in section(page, "failures")
     unsolved = section(page, "never-solved")
-    assert re.findall(r"(train|held_out) (\d+) n:", unsolved) == [("held_out", "1"), ("train", "4")]
+    assert re.findall(r"(train|held_out) (\d+) n:", unsolved) == [("held_out", "1"), ("train", "3"), ("train", "4")]
     assert not re.search(r"\b(src|href)=\"|url\(", page)
 
 

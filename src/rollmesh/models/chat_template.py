@@ -1,10 +1,12 @@
 """A chat template, run as transformers runs it. The gateway writes prompts with it, and a checkpoint carries it."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Collection
 from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
@@ -13,9 +15,11 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from rollmesh.config.model import ModelConfig
 from rollmesh.errors import UsageError, describe
 from rollmesh.json_types import Json
+
+if TYPE_CHECKING:
+    from rollmesh.config.model import ModelConfig
 
 # What a template can do is found by rendering these, and looking for their words.
 QUESTION = {"role": "user", "content": "probe_question"}
@@ -76,7 +80,7 @@ class ChatTemplate:
         self._variables = variables
 
     @classmethod
-    def load(cls, model: ModelConfig, own: str | None, named_tokens: dict[str, str]) -> "ChatTemplate":
+    def load(cls, model: ModelConfig, own: str | None, named_tokens: dict[str, str]) -> ChatTemplate:
         """The one that the policy is trained with: the config's, or else the model's own, or else a plain one."""
         try:
             given = model.chat_template.read_text(encoding="utf-8-sig") if model.chat_template else None

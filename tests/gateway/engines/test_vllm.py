@@ -18,7 +18,7 @@ from rollmesh.transfer.stream import LinkError
 from rollmesh_gateway.engines.base import BadSamplingError, EngineError, Fingerprint, Sampling
 from rollmesh_gateway.engines.vllm import VllmEngine, pool
 from rollmesh_gateway.engines.vllm.plugins.rollmesh_vllm_guard import Guard
-from tests.gateway.engines.fake_vllm import KEY, MASKED, FakeVllm, bits, logprob
+from tests.gateway.engines.fake_vllm import KEY, FakeVllm, bits, logprob
 from tests.gateway.harness import until
 from tests.support.streams import offered
 
@@ -126,8 +126,9 @@ async def test_constrained_reply_starts_again_elsewhere_and_has_unmasked_logprob
     assert servers[1].prompts[0] == PROMPT
 
 
-async def test_constrained_reply_keeps_vllms_logprobs_at_a_temperature_that_it_cannot_score(start, servers):
-    assert (await reply(await start(servers), temperature=0.5, json_schema={}))[1] == [MASKED] * 4
+async def test_constrained_reply_is_refused_rather_than_masked_if_the_server_cannot_help_to_score_it(start, servers):
+    with pytest.raises(RollmeshError, match="without `top_logprobs`"):
+        await reply(await start(servers), temperature=0.5, json_schema={})
 
 
 async def test_update_reaches_every_replica_while_it_is_paused(start, servers):

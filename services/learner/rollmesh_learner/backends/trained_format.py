@@ -1,15 +1,19 @@
 """What a checkpoint needs beside its weights, for `from_pretrained` alone to give the format that was trained."""
 
+from __future__ import annotations
+
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
-from rollmesh.config.model import ModelConfig
 from rollmesh.models.chat_template import ANSWER, QUESTION, ChatTemplate
 from rollmesh.models.loading import load_tokenizer
+
+if TYPE_CHECKING:
+    from rollmesh.config.model import ModelConfig
 
 _GENERATION_FILE = "generation_config.json"
 
@@ -33,7 +37,7 @@ class TrainedFormat:
         if ends and (model.chat_template or added[ends[0]] not in own_stop_ids):
             tokenizer.eos_token = ends[0]
 
-        variables = model.model_dump(mode="json")["chat_template_kwargs"]
+        variables = model.chat_template_kwargs
         fixed = {name: value for name, value in variables.items() if name in named}
         sample = [QUESTION, ANSWER, QUESTION]
         if template.render(sample) != template.probe(sample, variables={"eos_token": tokenizer.eos_token}):
