@@ -114,14 +114,22 @@ def _judge(attempt: Attempt, findings: Findings) -> None:
     faults = [f"tool {name!r}: {fault}" for name, tool in tools.items() for fault in _faults(name, tool)]
     findings.problems += faults
     findings.passed += [f"tools: {', '.join(tools)}"] if tools and not faults else []
+    if refused := attempt.refused_calls:
+        last = refused[-1]
+        # An agent may try a feature and then do without it.
+        recovered = last.calls_before < len(attempt.calls)
+        (findings.passed if recovered else findings.problems).append(
+            f"rollout: the gateway refused {counted(len(refused), 'call')}{', and the agent went on' * recovered}. "
+            f"The last got {last.status} on {last.route}: {last.message}"
+        )
     if attempt.reward is None:
         hint = f" {_SCRIPT_HINT}" if attempt.calls and attempt.fault else ""
         findings.problems.append(f"rollout: it got no reward ({attempt.cause}): {attempt.error}.{hint}")
-    elif not attempt.calls:
-        findings.problems.append("rollout: the agent made no model call. Does its client use OPENAI_BASE_URL?")
-    else:
+    elif attempt.calls:
         calls = counted(len(attempt.calls), "call")
         findings.passed.append(f"rollout on the dummy engine: {calls}, reward {number(attempt.reward)}")
+    elif not refused:
+        findings.problems.append("rollout: the agent made no model call. Does its client use OPENAI_BASE_URL?")
 
 
 def _faults(name: str, tool: dict[str, Any]) -> Iterator[str]:

@@ -21,7 +21,7 @@ from rollmesh_cli.local_run.folder_lock import check_folder
 from rollmesh_cli.local_run.reward_statistics import describe_rewards
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import LiveProgress
-from rollmesh_cli.output.terminal import covering, number, print_json, table
+from rollmesh_cli.output.terminal import counted, covering, number, print_json, table
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,12 +32,15 @@ class _Evaluated:
     failed: bool
     prompt_tokens: int
     completion_tokens: int
+    refused_calls: int
 
     @classmethod
     def of(cls, rollout: RolloutDetail) -> "_Evaluated":
         calls = [call for attempt in rollout.history for call in attempt.calls]
         tokens = sum(call.prompt_tokens for call in calls), sum(call.completion_tokens for call in calls)
-        return cls(rollout.split, rollout.group_id, rollout_outcome(rollout), rollout.state == "FAILED", *tokens)
+        refused = len(rollout.history[-1].refused_calls) if rollout.history else 0
+        failed = rollout.state == "FAILED"
+        return cls(rollout.split, rollout.group_id, rollout_outcome(rollout), failed, *tokens, refused)
 
 
 def evaluate(config: Config, as_json: bool, log: Path | None = None) -> int:
@@ -101,6 +104,7 @@ def _summary(chosen: Iterable[_Evaluated], config: Config) -> dict[str, Any]:
         **describe_rewards(list(groups.values()), list(passes.values())),
         "prompt_tokens": sum(one.prompt_tokens for one in rollouts),
         "completion_tokens": sum(one.completion_tokens for one in rollouts),
+        "refused_calls": sum(one.refused_calls for one in rollouts),
     }
 
 
@@ -115,6 +119,7 @@ def _page(scores: dict[str, Any]) -> str:
         ("  Rollouts", f"{scores['rollouts']:,}: {scores['scored']:,} scored, {scores['failed']:,} failed"),
         ("  Pass", ", ".join(f"@{k} {number(share)}" for k, share in scores["pass_at_k"].items()) or "-"),
         ("  Tokens", f"{scores['prompt_tokens']:,} in, {scores['completion_tokens']:,} out"),
+        *([("  Refused", counted(scores["refused_calls"], "model call"))] if scores["refused_calls"] else []),
         ("  Signal", signal),
     ]
     return table(rows)

@@ -3,6 +3,7 @@
 import contextlib
 import textwrap
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from rollmesh.client import Attempt, Call, Client, Rollout, RolloutDetail, Statu
 from rollmesh.config import load_config
 from rollmesh.errors import RollmeshError
 from rollmesh.json_types import Json
+from rollmesh.records.refusals import describe_refusal
 from rollmesh.records.text import as_text, message_text
 from rollmesh.run import lines
-from rollmesh_cli.output.terminal import covering, duration, number, table
+from rollmesh_cli.output.terminal import counted, covering, duration, number, table
 
 Speller = Callable[[int], str]
 
@@ -78,9 +80,11 @@ def _attempt(attempt: Attempt, spell: Speller | None) -> Iterator[str]:
         yield _block(f"{attempt.fault} failure", f"{attempt.cause}: {attempt.error}")
     shown: list[dict[str, Any]] = []
     offered: list[dict[str, Any]] = []
-    for call in attempt.calls:
+    for position, call in enumerate(attempt.calls):
+        yield from _refusals(attempt, position)
         yield from _call(call, shown, offered, spell)
         shown, offered = [*call.messages, call.reply], call.tools
+    yield from _refusals(attempt, len(attempt.calls))
     for event in attempt.events:
         yield _block("event", f"{event['event_type']} {as_text(event['data'])}")
     if attempt.output is not None:
@@ -88,6 +92,14 @@ def _attempt(attempt: Attempt, spell: Speller | None) -> Iterator[str]:
     for label, text in (("log", attempt.log), ("diff", attempt.diff), ("verifier", attempt.verifier_output)):
         if text:
             yield _block(label, text.rstrip())
+
+
+def _refusals(attempt: Attempt, calls_before: int) -> Iterator[str]:
+    """An agent's retries of one request are shown once."""
+    here = (one for one in attempt.refused_calls if one.calls_before == calls_before)
+    for text, count in Counter(describe_refusal(one.status, one.route, one.message) for one in here).items():
+        yield f"\nRefused: {counted(count, 'call')}"
+        yield _block("error", text)
 
 
 def _call(

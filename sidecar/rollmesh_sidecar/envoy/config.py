@@ -7,6 +7,7 @@ from typing import Any
 
 from rollmesh import limits
 from rollmesh.json_types import Json
+from rollmesh.records.refusals import REFUSAL_HEADER
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.server import descriptor_set
 from rollmesh.telemetry import spans
@@ -112,7 +113,7 @@ def _overwrite(header: str, value: str) -> Json:
 def _tracing() -> Json:
     tags = {
         spans.ROLLOUT_ID: _from_credential(r"\3"),
-        spans.CALL_RECORDED: "%RESP(x-rollmesh-recorded)%",
+        spans.CALL_RECORDED: f"%RESP(x-rollmesh-recorded?{REFUSAL_HEADER})%",
         "url.path": "%REQ(x-rollmesh-path)%",
     }
     return {

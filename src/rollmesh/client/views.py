@@ -1,6 +1,7 @@
 """What the client returns. `dataclasses.asdict` of each is what the command line prints with `--json`."""
 
 import json
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -90,6 +91,19 @@ class Call:
 
 
 @dataclass(frozen=True)
+class RefusedCall:
+    """A model call that got a 4xx, and so has no record and does not train."""
+
+    span_id: str
+    status: int
+    route: str
+    message: str
+    """Its first 500 bytes."""
+    calls_before: int
+    """How many of the attempt's recorded calls had ended by then."""
+
+
+@dataclass(frozen=True)
 class Attempt:
     id: str
     runner: str
@@ -110,6 +124,7 @@ class Attempt:
     verifier_output: str = field(default="", kw_only=True)
     diff: str = field(default="", kw_only=True)
     """What the agent changed in its workspace."""
+    refused_calls: list[RefusedCall] = field(default_factory=list, kw_only=True)
 
     @classmethod
     def of(cls, attempt: pb.Attempt, calls: list[gateway_pb2.Call]) -> Self:
@@ -127,6 +142,7 @@ class Attempt:
             calls=_calls(calls, attempt),
             verifier_output=attempt.result.workspace.verifier_output,
             diff=attempt.result.workspace.diff,
+            refused_calls=_refused_calls(calls, attempt),
         )
 
 
@@ -209,6 +225,16 @@ def log_lines(rollout: RolloutDetail) -> list[Json]:
 def _span(span: pb.Span) -> Json:
     fields = ("span_id", "parent_span_id", "name", "service", "trusted", "start_time", "end_time")
     return {name: getattr(span, name) for name in fields} | {"attributes": json.loads(span.attributes_json)}
+
+
+def _refused_calls(calls: list[gateway_pb2.Call], attempt: pb.Attempt) -> list[RefusedCall]:
+    records = Counter(call.span_id for call in calls)
+    found, before = [], 0
+    for span in attempt.call_spans:
+        before += records[span.span_id]
+        if span.refusal:
+            found.append(RefusedCall(span.span_id, span.http_status, span.route, span.refusal, before))
+    return found
 
 
 def _calls(calls: list[gateway_pb2.Call], attempt: pb.Attempt) -> list[Call]:

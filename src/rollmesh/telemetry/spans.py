@@ -13,6 +13,7 @@ TRACE_SERVICE = trace_service_pb2.DESCRIPTOR.services_by_name["TraceService"]
 
 ROLLOUT_ID = "rollmesh.rollout.id"
 CALL_RECORDED = "rollmesh.call.recorded"
+"""`true`, or for a refused model call the reason why it has no record."""
 CALL_SPAN_NAME = "model call"
 
 

@@ -194,6 +194,8 @@ class CallSpan(_message.Message):
     RECORDED_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    ROUTE_FIELD_NUMBER: _builtins.int
     span_id: _builtins.str
     """In hex. The gateway's records carry the same ID."""
     http_status: _builtins.int
@@ -208,6 +210,10 @@ class CallSpan(_message.Message):
     """When the request came, in seconds since 1970 by the sidecar's clock."""
     end_time: _builtins.float
     """When the reply ended, by the same clock."""
+    refusal: _builtins.str
+    """The start of the message with which a model call was refused. Empty for any other request, such as a probe of an unknown route."""
+    route: _builtins.str
+    """The path of a refused call, without its query."""
     def __init__(
         self,
         *,
@@ -218,10 +224,12 @@ class CallSpan(_message.Message):
         recorded: _builtins.bool = ...,
         start_time: _builtins.float = ...,
         end_time: _builtins.float = ...,
+        refusal: _builtins.str = ...,
+        route: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "flags", b"flags", "http_status", b"http_status", "recorded", b"recorded", "response_bytes", b"response_bytes", "span_id", b"span_id", "start_time", b"start_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "flags", b"flags", "http_status", b"http_status", "recorded", b"recorded", "refusal", b"refusal", "response_bytes", b"response_bytes", "route", b"route", "span_id", b"span_id", "start_time", b"start_time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from google.api.httpbody_pb2 import HttpBody
 
 from rollmesh.limits import MIB
+from rollmesh.records.refusals import REFUSAL_HEADER, refusal_header
 from rollmesh.rpc.server import Context
 
 # Envoy buffers each message whole, and refuses one that is too large.
@@ -18,6 +19,8 @@ class ResponseWriter:
         """The bytes of the body so far."""
         self.streaming = False
         self.recorded = False
+        self.refusal: str | None = None
+        """Why a model call is refused, for Envoy's span of it."""
         self.ended = False
         self._context = context
         self._status = 200
@@ -54,12 +57,17 @@ class ResponseWriter:
     async def _write(self) -> None:
         if not self._headers_sent:
             self._headers_sent = True
-            recorded = [("x-rollmesh-recorded", "true")] if self.recorded else []
-            await self._context.send_initial_metadata((("x-rollmesh-status", str(self._status)), *recorded))
+            headers = [("x-rollmesh-status", str(self._status))]
+            if self.recorded:
+                headers.append(("x-rollmesh-recorded", "true"))
+            elif self.refusal is not None:
+                headers.append((REFUSAL_HEADER, refusal_header(self.refusal)))
+            await self._context.send_initial_metadata(tuple(headers))
         content_type = "text/event-stream" if self.streaming else "application/json"
         while self._unsent:
             data, self._unsent = b"".join(self._unsent), []
-            for start in range(0, len(data), _MESSAGE_BYTES):
+            # Even an empty body needs a message, or Envoy writes an empty JSON list.
+            for start in range(0, len(data) if self.streaming else len(data) or 1, _MESSAGE_BYTES):
                 await self._context.write(
                     HttpBody(content_type=content_type, data=data[start : start + _MESSAGE_BYTES])
                 )

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from rollmesh.json_types import Json
 from rollmesh.rpc.client import bearer_token
 from rollmesh.rpc.credentials import AttemptClaims, Role, Signer
-from rollmesh_gateway.calls.attempts import OpenAttempts
+from rollmesh_gateway.calls.attempts import AttemptClosedError, OpenAttempts
 from rollmesh_gateway.calls.handler import CallHandler, Origin, PendingCall, as_api_error
 from rollmesh_gateway.calls.types import LARGE_REQUEST_BYTES, Exchange, Model, Request
 from rollmesh_gateway.http.dialects import anthropic, openai
@@ -20,7 +20,7 @@ from rollmesh_gateway.http.dialects.chat import ChatCompletions
 from rollmesh_gateway.http.dialects.completions import Completions
 from rollmesh_gateway.http.dialects.responses.dialect import Responses
 from rollmesh_gateway.http.dialects.responses.references import REFERENCE, with_items
-from rollmesh_gateway.http.errors import ApiError, unsupported
+from rollmesh_gateway.http.errors import ApiError, MeshFaultError, unsupported
 from rollmesh_gateway.http.response_writer import ResponseWriter
 from rollmesh_gateway.store.token_store import TokenStore
 
@@ -79,7 +79,9 @@ class Routes:
             if writer.ended:
                 raise
             error = as_api_error(cause)
-            await writer.finish(dumps(maker.error_body(error)), error.status)
+            writer.refusal = str(error) if _is_refused_call(method, path, error) else None
+            # Envoy has been told that this is a POST, and a body after HEAD would spoil the connection's next reply.
+            await writer.finish(b"" if method == "HEAD" else dumps(maker.error_body(error)), error.status)
 
     def _claims(self, headers: Mapping[str, Any]) -> AttemptClaims:
         caller = self._signer.verify(bearer_token(headers))
@@ -89,8 +91,7 @@ class Routes:
         return caller.attempt
 
     async def _route(self, method: str, path: str, body: bytes, origin: Origin) -> None:
-        route = next((suffix for suffix in (*_DIALECTS, *_COUNTERS, "/embeddings") if path.endswith(suffix)), None)
-        if not route:
+        if not (route := _route_of(path)):
             if media := _MEDIA.search(path):
                 raise unsupported(f"The `{media[1]}` API")
             raise ApiError(f"{method} {path} is not supported.", status=404, code="unknown_url")
@@ -136,6 +137,16 @@ class Routes:
             answer.update(await model.embed(body, exchange))
 
         return PendingCall(Request(name), embed, lambda reply: answer)
+
+
+def _route_of(path: str) -> str | None:
+    return next((suffix for suffix in (*_DIALECTS, *_COUNTERS, "/embeddings") if path.endswith(suffix)), None)
+
+
+def _is_refused_call(method: str, path: str, error: ApiError) -> bool:
+    """Agents probe for optional routes, and go on calling after their time is up. Neither is news."""
+    asks_a_model = method == "POST" and bool(_route_of(path) or _MEDIA.search(path))
+    return asks_a_model and error.status < 500 and not isinstance(error, MeshFaultError | AttemptClosedError)
 
 
 async def _read(make: Callable[[Json], Dialect], body: bytes) -> Dialect:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
+from rollmesh.records.refusals import describe_refusal, refused
 from rollmesh.rewards.faults import outcome_of
 from rollmesh.rewards.worth import NoReward, OnFailure, RewardTotals
 from rollmesh.v1 import scheduler_pb2 as pb
@@ -23,6 +24,9 @@ class Scores:
     parts: dict[str, list[float]] = field(default_factory=dict)
     causes: Counter[str] = field(default_factory=Counter)
     examples: dict[str, pb.Rollout] = field(default_factory=dict)
+    refused_calls: int = 0
+    refused_rollouts: int = 0
+    refusal_example: str = ""
 
     @classmethod
     def of(cls, rollouts: Iterable[pb.Rollout], on_failure: OnFailure) -> "Scores":
@@ -42,6 +46,14 @@ class Scores:
             else:
                 self.causes[result.cause] += 1
                 self.examples.setdefault(result.cause, rollout)
+            self._add_refusals(rollout)
+
+    def _add_refusals(self, rollout: pb.Rollout) -> None:
+        if spans := refused(rollout.call_spans):
+            self.refused_calls += len(spans)
+            self.refused_rollouts += 1
+            first = describe_refusal(spans[0].http_status, spans[0].route, spans[0].refusal)
+            self.refusal_example = self.refusal_example or f"{rollout.id}, which got {first}"
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -55,15 +67,22 @@ class Scores:
             "failed": self.failed,
             "lost": self.totals.without[NoReward.LOST],
             "no_reward_by_cause": dict(self.causes),
+            "refused_calls": self.refused_calls,
         }
 
     def problems(self) -> list[str]:
-        """A sentence for each cause for which rollouts have no reward, with an example to look at."""
-        return [
+        """A sentence with an example for each cause of a missing reward, and one for refused calls."""
+        unscored = [
             f"{self.causes[cause]} of {self.totals.rollouts} rollouts have no reward ({cause}), such as {example.id} "
             f"on {example.split} task {example.task_index}: {example.result.error}{_advice(example.result)}"
             for cause, example in self.examples.items()
         ]
+        return [*unscored, self._refusals()] if self.refused_calls else unscored
+
+    def _refusals(self) -> str:
+        calls = "1 model call was" if self.refused_calls == 1 else f"{self.refused_calls:,} model calls were"
+        share = f"{self.refused_rollouts} of {self.totals.rollouts} rollouts"
+        return f"{calls} refused in {share}, such as {self.refusal_example}"
 
     def why_nothing_to_learn(self) -> str:
         if not self.rewards:

@@ -11,6 +11,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 
 from rollmesh import limits
 from rollmesh.records.events import posted_reward, read_event
+from rollmesh.records.refusals import refusal_message
 from rollmesh.rpc.client import RefusalError
 from rollmesh.telemetry import spans as otlp
 from rollmesh.v1 import scheduler_pb2 as pb
@@ -18,6 +19,9 @@ from rollmesh_scheduler.ledger import rows
 from rollmesh_scheduler.ledger.rows import ATTEMPTS, Phase, Row
 from rollmesh_scheduler.ledger.tables import attempts, events, spans
 
+# Envoy refuses such a body itself, so the gateway gives no reason.
+_TOO_LARGE = f"A request may have at most {limits.REQUEST_BYTES} bytes."
+_LONGEST_ROUTE = 200
 _BY_TRACE = ATTEMPTS.where(attempts.c.trace_id.in_(sa.bindparam("ids", expanding=True)))
 _INSERT_ONCE = {
     (name, table): dialect.insert(table).on_conflict_do_nothing()
@@ -58,9 +62,13 @@ def _trusted_rows(db: sa.Connection, attempt: Row, emitted: list[tuple[str, Span
 
 def _call_span(span: Span) -> pb.CallSpan:
     tags = otlp.attributes_of(span)
+    status = int(tags.get("http.status_code", 0))
+    refusal = refusal_message(str(tags.get(otlp.CALL_RECORDED))) or (_TOO_LARGE if status == 413 else "")
     return pb.CallSpan(
         span_id=span.span_id.hex(),
-        http_status=int(tags.get("http.status_code", 0)),
+        http_status=status,
+        refusal=refusal,
+        route=str(tags.get("url.path", "")).partition("?")[0][-_LONGEST_ROUTE:] if refusal else "",
         response_bytes=int(tags.get("response_size", 0)),
         flags=tags.get("response_flags", "-"),
         recorded=tags.get(otlp.CALL_RECORDED) == "true",
