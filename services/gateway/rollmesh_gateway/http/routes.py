@@ -18,6 +18,7 @@ from rollmesh_gateway.http.dialects import anthropic, openai
 from rollmesh_gateway.http.dialects.base import Dialect, dumps, read_json
 from rollmesh_gateway.http.dialects.chat import ChatCompletions
 from rollmesh_gateway.http.dialects.completions import Completions
+from rollmesh_gateway.http.dialects.responses.compaction import Compaction, read_responses
 from rollmesh_gateway.http.dialects.responses.dialect import Responses
 from rollmesh_gateway.http.dialects.responses.references import REFERENCE, with_items
 from rollmesh_gateway.http.errors import ApiError, MeshFaultError, unsupported
@@ -34,7 +35,8 @@ _COUNT_TOKENS = "/messages/count_tokens"
 _DIALECTS: dict[str, Callable[[Json], Dialect]] = {
     "/chat/completions": ChatCompletions,
     "/completions": Completions,
-    "/responses": Responses,
+    "/responses": read_responses,
+    "/responses/compact": Compaction,
     "/messages": anthropic.Messages,
 }
 # The route whose prompt each of these counts, and what its answer holds besides the count.
@@ -114,7 +116,7 @@ class Routes:
 
     async def _dialect(self, route: str, body: bytes, origin: Origin) -> Dialect:
         """The request, with what it refers to in the attempt's earlier calls."""
-        if route == "/responses" and REFERENCE.encode() in body:
+        if route.startswith("/responses") and REFERENCE.encode() in body:
             body = dumps(with_items(read_json(body), await self._store.calls(origin.claims.attempt_id)))
         dialect = await _read(_DIALECTS[route], body)
         if isinstance(dialect, Responses) and dialect.previous_id:

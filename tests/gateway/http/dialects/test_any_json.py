@@ -15,6 +15,7 @@ from tests.gateway.vocabularies import byte_level
 
 TEXT = [{"type": "text", "text": "Hello"}]
 CALL = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+CUSTOM = {"type": "custom", "name": "run", "format": {"syntax": "lark", "definition": "start: /.+/"}}
 VLLM = {"stop_token_ids": [7], "include_stop_str_in_output": True, "structured_outputs": {"json": None}}
 SHARED = VLLM | {"model": "m", "stream": True, "temperature": 1, "guided_json": None, "add_special_tokens": False}
 ANTHROPIC = SHARED | {
@@ -24,6 +25,7 @@ ANTHROPIC = SHARED | {
         {
             "role": "assistant",
             "content": [
+                {"type": "compaction", "content": "So far"},
                 {"type": "thinking", "thinking": "Hm"},
                 {"type": "tool_use", "id": "1", "name": "weather", "input": {"city": "Oslo"}},
             ],
@@ -45,13 +47,14 @@ FULL_REQUESTS = {
             {"role": "user", "content": TEXT, "name": "ada"},
             {"role": "assistant", "content": None, "reasoning_content": "Hm", "tool_calls": [{"function": CALL}]},
             {"role": "tool", "content": "21", "tool_call_id": "1"},
+            {"role": "assistant", "tool_calls": [{"type": "custom", "custom": {"name": "run", "input": "1"}}]},
         ],
         "n": 2,
         "max_tokens": 90,
         "stop": ["x"],
         "logprobs": True,
         "top_logprobs": 1,
-        "tools": [TOOL],
+        "tools": [TOOL, {"type": "custom", "custom": {"name": "run", "format": {"grammar": CUSTOM["format"]}}}],
         "tool_choice": {"type": "function", "function": {"name": "weather"}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
         "stream_options": {"include_usage": True},
@@ -67,6 +70,15 @@ FULL_REQUESTS = {
             {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
             {"type": "function_call", "call_id": "1"} | CALL,
             {"type": "function_call_output", "call_id": "1", "output": "21"},
+            {"type": "additional_tools", "tools": [{"type": "namespace", "name": "n", "tools": [CUSTOM]}]},
+            {"type": "custom_tool_call", "call_id": "2", "name": "run", "namespace": "n", "input": "1"},
+            {"type": "custom_tool_call_output", "call_id": "2", "output": [{"type": "input_image"}]},
+            {"type": "shell_call", "call_id": "3", "action": {"commands": ["ls"]}},
+            {"type": "shell_call_output", "call_id": "3", "output": [{"stdout": "a", "outcome": {"exit_code": 0}}]},
+            {"type": "tool_search_call", "call_id": "4", "arguments": {}},
+            {"type": "tool_search_output", "call_id": "4", "tools": [{"type": "shell", "environment": None}]},
+            {"type": "agent_message", "content": [{"type": "encrypted_content", "encrypted_content": "Go"}]},
+            {"type": "compaction", "encrypted_content": "x"},
         ],
         "previous_response_id": None,
         "tools": [{"type": "function"} | FUNCTION],
@@ -77,6 +89,7 @@ FULL_REQUESTS = {
     "/v1/messages/count_tokens": ANTHROPIC,
 }
 FULL_REQUESTS["/v1/responses/input_tokens"] = FULL_REQUESTS["/v1/responses"]
+FULL_REQUESTS["/v1/responses/compact"] = FULL_REQUESTS["/v1/responses"]
 WORDS = ["", "\0", "assistant", "tool", "system", "text", "required", "tool_use", "<|im_end|>", "{", '"\\ud800"', "#/"]
 NUMBERS = [0, -1, 1, 2**31, 2**64 - 1, -(2**63), 1e308, 0.5]
 texts = st.sampled_from(WORDS) | st.text(max_size=4)

@@ -125,7 +125,7 @@ async def test_tool_choice_forces_a_call(pod, choice, stream):
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image_url"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio", "input_audio": {}}]}]}, "input_audio"),
         ({"modalities": ["text", "audio"]}, "audio"),
-        ({"tools": [{"type": "custom", "custom": {"name": "x"}}]}, "custom"),
+        ({"tools": [{"type": "retrieval"}]}, "retrieval"),
         ({"functions": [TOOL["function"]]}, "functions"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": [{"role": "wizard", "content": ""}]}, "messages.0.role"),

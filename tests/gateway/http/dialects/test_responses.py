@@ -96,7 +96,9 @@ async def test_reply_that_runs_out_of_tokens_is_incomplete(pod, stream):
     [
         ({"input": [{"role": "user", "content": [{"type": "input_image", "image_url": "x"}]}]}, "input_image"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
-        ({"input": "Hello", "tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": "Hello", "tools": [{"type": "file_search"}]}, "file_search"),
+        ({"input": "Hello", "tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"input": "Hello", "tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}, "container"),
         ({"input": "Hello", "background": True}, "background"),
     ],
 )

@@ -32,6 +32,8 @@ _ERROR_TYPES = {
     429: "rate_limit_error",
 }
 _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use", "content_filter": "refusal"}
+# Agents offer these unasked, and work without them. A forced one is refused, as the provider's other tools are.
+_LEFT_OUT = ("web_search_", "web_fetch_", "tool_search_tool_")
 # Clients hand a thinking block back only if it has a signature. Nothing checks this one.
 _SIGNATURE = "cm9sbG1lc2g="
 
@@ -111,7 +113,11 @@ class Messages:
             model=body.model or "",
             messages=messages,
             continues=messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1],
-            tools=[_tool(tool, f"tools.{number}") for number, tool in enumerate(body.tools or ())],
+            tools=[
+                _tool(tool, f"tools.{number}")
+                for number, tool in enumerate(body.tools or ())
+                if not (tool.type or "").startswith(_LEFT_OUT) or (choice.type, choice.name) == ("tool", tool.name)
+            ],
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             json_schema=(output_format.definition or {"type": "object"}) if output_format else None,
             stream=bool(body.stream),

@@ -6,8 +6,15 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rollmesh.json_types import Json
-from rollmesh_gateway.http.dialects.base import part_text, text_of, validated
-from rollmesh_gateway.http.dialects.conversation import assistant_message, canonical, system_message, tool_call
+from rollmesh_gateway.http.dialects.base import kind_of, part_text, text_of, validated
+from rollmesh_gateway.http.dialects.conversation import (
+    assistant_message,
+    canonical,
+    result_text,
+    summary_message,
+    system_message,
+    tool_call,
+)
 
 
 class AnthropicMessage(BaseModel):
@@ -18,6 +25,10 @@ class AnthropicMessage(BaseModel):
 
 class _Thinking(BaseModel):
     thinking: str
+
+
+class _Compaction(BaseModel):
+    content: str | None = None
 
 
 class _ToolUse(BaseModel):
@@ -43,32 +54,43 @@ def read_conversation(system: Any, given: list[AnthropicMessage]) -> list[Json]:
                 messages.append(system_message(message.content, place))
         elif isinstance(message.content, list) and message.content:
             blocks = [(block, f"{place}.{position}") for position, block in enumerate(message.content)]
-            messages += [_reply(blocks)] if message.role == "assistant" else _results_and_texts(blocks)
+            summary, blocks = _after_compaction(blocks)
+            if summary:
+                messages[1:] = [summary_message(summary)]
+            if blocks:
+                messages += [_reply(blocks)] if message.role == "assistant" else _results_and_texts(blocks)
         else:
             messages.append({"role": message.role, "content": text_of(message.content, place)})
     return canonical(messages, "messages")
 
 
-def _kind(block: Any) -> Any:
-    return block.get("type") if isinstance(block, dict) else None
+def _after_compaction(blocks: list[tuple[Any, str]]) -> tuple[str, list[tuple[Any, str]]]:
+    """A compaction's summary stands for all that came before it. One with no summary failed, and changes nothing."""
+    summary, kept = "", []
+    for block, place in blocks:
+        if kind_of(block) != "compaction":
+            kept.append((block, place))
+        elif content := validated(_Compaction, block, place).content:
+            summary, kept = content, []
+    return summary, kept
 
 
 def _reply(blocks: list[tuple[Any, str]]) -> Json:
     texts, thoughts, calls = [], [], []
     for block, place in blocks:
-        if _kind(block) == "thinking":
+        if kind_of(block) == "thinking":
             thoughts.append(validated(_Thinking, block, place).thinking)
-        elif _kind(block) == "tool_use":
+        elif kind_of(block) == "tool_use":
             use = validated(_ToolUse, block, place)
             calls.append(tool_call(use.id, use.name, use.input))
-        elif _kind(block) != "redacted_thinking":
+        elif kind_of(block) != "redacted_thinking":
             texts.append(part_text(block, place))
     return assistant_message("\n".join(texts), "\n".join(filter(None, thoughts)), calls)
 
 
 def _results_and_texts(blocks: list[tuple[Any, str]]) -> list[Json]:
     messages = []
-    for are_results, run in groupby(blocks, lambda placed: _kind(placed[0]) == "tool_result"):
+    for are_results, run in groupby(blocks, lambda placed: kind_of(placed[0]) == "tool_result"):
         if are_results:
             messages += [_result(block, place) for block, place in run]
         else:
@@ -78,13 +100,5 @@ def _results_and_texts(blocks: list[tuple[Any, str]]) -> list[Json]:
 
 def _result(block: Any, place: str) -> Json:
     result = validated(_ToolResult, block, place)
-    content = [*map(_named_if_a_tool, result.content)] if isinstance(result.content, list) else result.content
-    text = text_of(content, f"{place}.content")
-    failed = result.is_error or result.status == "failed"
-    text = f"Error: {text}" if failed and not text.lower().startswith("error") else text
+    text = result_text(result.content, f"{place}.content", failed=result.is_error or result.status == "failed")
     return {"role": "tool", "content": text, "tool_call_id": result.tool_use_id}
-
-
-def _named_if_a_tool(block: Any) -> Any:
-    """A client's search for tools answers with references. The prompt describes every tool, so a name is enough."""
-    return {"type": "text", "text": block.get("tool_name")} if _kind(block) == "tool_reference" else block

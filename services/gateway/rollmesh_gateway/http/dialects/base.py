@@ -88,6 +88,10 @@ def refuse_present(body: Json, *names: str) -> None:
         raise unsupported(f"`{name}`", name)
 
 
+def kind_of(part: Any) -> Any:
+    return part.get("type") if isinstance(part, dict) else None
+
+
 def text_of(content: Any, place: str) -> str:
     """Content as one text, whether it came as a string or as parts."""
     return "\n".join(part_texts(content, place))

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from rollmesh.json_types import Json
-from rollmesh_gateway.calls.types import Choice, Delta
+from rollmesh_gateway.calls.types import Choice, Delta, ToolCall
 from rollmesh_gateway.http.dialects.base import (
     TokenLimit,
     TopLogprobs,
@@ -17,7 +17,14 @@ from rollmesh_gateway.http.dialects.base import (
     text_of,
     validated,
 )
-from rollmesh_gateway.http.dialects.conversation import assistant_message, canonical, system_message, tool_call
+from rollmesh_gateway.http.dialects.conversation import (
+    assistant_message,
+    canonical,
+    result_text,
+    system_message,
+    tool_call,
+)
+from rollmesh_gateway.http.dialects.custom_tools import custom_arguments, custom_input, custom_tool
 from rollmesh_gateway.http.dialects.openai import SAMPLING_OPTIONS, ChoicesBody, ChoicesDialect, effort_variables
 from rollmesh_gateway.http.dialects.vllm_parameters import read_vllm_parameters
 from rollmesh_gateway.http.errors import ApiError, unsupported
@@ -30,10 +37,16 @@ class _CalledFunction(BaseModel):
     arguments: Any = None
 
 
+class _CalledCustom(BaseModel):
+    name: str
+    input: str
+
+
 class _ToolCall(BaseModel):
     id: str | None = None
-    type: Literal["function"] | None = None
-    function: _CalledFunction
+    type: Literal["function", "custom"] | None = None
+    function: _CalledFunction | None = None
+    custom: _CalledCustom | None = None
 
 
 class _Message(BaseModel):
@@ -55,9 +68,20 @@ class _Function(BaseModel):
     parameters: Json | None = None
 
 
+class _Grammar(BaseModel):
+    grammar: Json | None = None
+
+
+class _Custom(BaseModel):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    format: _Grammar | None = None
+
+
 class _Tool(BaseModel):
     type: str = "function"
     function: _Function | None = None
+    custom: _Custom | None = None
 
 
 class _Body(ChoicesBody):
@@ -90,6 +114,7 @@ class ChatCompletions(ChoicesDialect):
         request.messages = canonical(messages, "messages")
         request.continues = bool(body.continue_final_message) and request.messages[-1]["role"] == "assistant"
         request.tools = [_tool(tool, f"tools.{number}") for number, tool in enumerate(body.tools or ())]
+        self._custom = {tool.custom.name for tool in body.tools or () if tool.type == "custom" and tool.custom}
         choose_tool(request, *_tool_choice(body.tool_choice))
         request.parallel_tool_calls = body.parallel_tool_calls is not False
         request.max_tokens = body.max_completion_tokens or body.max_tokens
@@ -103,7 +128,8 @@ class ChatCompletions(ChoicesDialect):
         self._hidden = ("reasoning_content",) if body.include_reasoning is False else ()
 
     def _whole_choice(self, choice: Choice) -> Json:
-        return {"message": self._shown(choice.message())} | self._logprobs(choice.shown_logprobs)
+        calls = {"tool_calls": [*map(self._call, choice.tool_calls)]} if choice.tool_calls else {}
+        return {"message": self._shown(choice.message()) | calls} | self._logprobs(choice.shown_logprobs)
 
     def _first_part(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -114,8 +140,13 @@ class ChatCompletions(ChoicesDialect):
         return {"delta": shown} | self._logprobs(delta.shown_logprobs)
 
     def _last_parts(self, choice: Choice) -> list[Json]:
-        calls = [{"index": number} | call.as_json() for number, call in enumerate(choice.tool_calls)]
+        calls = [{"index": number} | self._call(call) for number, call in enumerate(choice.tool_calls)]
         return [*({"delta": {"tool_calls": [call]}} for call in calls), {"delta": {}}]
+
+    def _call(self, call: ToolCall) -> Json:
+        if call.name not in self._custom:
+            return call.as_json()
+        return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": custom_input(call.arguments)}}
 
     def _shown(self, message: Json) -> Json:
         return {name: value for name, value in message.items() if name not in self._hidden}
@@ -127,24 +158,40 @@ class ChatCompletions(ChoicesDialect):
 def _message(message: _Message, place: str) -> Json:
     if message.audio or message.function_call:
         raise unsupported(f"{place}: `{'audio' if message.audio else 'function_call'}`", place)
+    calls = [_earlier_call(one, f"{place}.tool_calls.{number}") for number, one in enumerate(message.tool_calls or ())]
     content, place = message.content or message.refusal, f"{place}.content"
     if message.role in ("system", "developer"):
         plain = system_message(content, place)
     elif message.role == "assistant":
-        calls = [tool_call(one.id or "", one.function.name, one.function.arguments) for one in message.tool_calls or ()]
         plain = assistant_message(text_of(content, place), message.reasoning_content or message.reasoning or "", calls)
+    elif message.role == "tool":
+        plain = {"role": "tool", "content": result_text(content, place), "tool_call_id": message.tool_call_id or ""}
     else:
         plain = {"role": message.role, "content": text_of(content, place)}
-    if message.role == "tool":
-        plain["tool_call_id"] = message.tool_call_id or ""
     return plain | ({"name": message.name} if message.name else {})
 
 
+def _earlier_call(call: _ToolCall, place: str) -> Json:
+    if call.custom:
+        return tool_call(call.id or "", call.custom.name, custom_arguments(call.custom.input))
+    if not call.function:
+        raise _required(f"{place}.{call.type or 'function'}")
+    return tool_call(call.id or "", call.function.name, call.function.arguments)
+
+
+def _required(param: str) -> ApiError:
+    return ApiError(f"{param}: Field required.", code="invalid_value", param=param)
+
+
 def _tool(tool: _Tool, place: str) -> Json:
+    if tool.type == "custom":
+        if not (custom := tool.custom):
+            raise _required(f"{place}.custom")
+        return custom_tool(custom.name, custom.description, custom.format.grammar if custom.format else None)
     if tool.type != "function":
         raise unsupported(f"{place}: A tool of type `{tool.type}`", place)
     if not tool.function:
-        raise ApiError(f"{place}.function: Field required.", param=f"{place}.function")
+        raise _required(f"{place}.function")
     return function_tool(tool.function.name, tool.function.description, tool.function.parameters)
 
 

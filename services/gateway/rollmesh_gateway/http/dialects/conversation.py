@@ -6,11 +6,17 @@ from typing import Any
 
 from rollmesh.json_types import Json
 from rollmesh_gateway.calls.types import ToolCall
-from rollmesh_gateway.http.dialects.base import part_texts
+from rollmesh_gateway.http.dialects.base import kind_of, part_texts, text_of
 from rollmesh_gateway.http.errors import ApiError
 
 # Some clients begin the system prompt with a hash of the request, which would leave no prefix to share.
 _BILLING_LINES = re.compile(r"(?:x-anthropic-billing-header:.*\n?)+", re.IGNORECASE)
+_NO_IMAGE = "[An image is left out here: this model reads only text.]"
+_NO_FILE = "[A file is left out here: this model reads only text.]"
+_PLACEHOLDERS = {
+    **dict.fromkeys(("image", "image_url", "input_image"), _NO_IMAGE),
+    **dict.fromkeys(("document", "file", "input_file"), _NO_FILE),
+}
 
 
 def system_message(content: Any, place: str) -> Json:
@@ -20,6 +26,24 @@ def system_message(content: Any, place: str) -> Json:
         if not billing or (text := text[billing.end() :]):
             kept.append(text)
     return {"role": "system", "content": "\n".join(kept)}
+
+
+def summary_message(summary: str) -> Json:
+    """What stands for the messages that a compaction replaced."""
+    return {"role": "user", "content": f"A summary of the conversation so far:\n{summary}"}
+
+
+def result_text(content: Any, place: str, failed: bool = False) -> str:
+    """The model chose to call the tool, so a result that it cannot read is its to recover from, and no refusal."""
+    text = text_of([*map(_readable, content)] if isinstance(content, list) else content, place)
+    return f"Error: {text}" if failed and not text.lower().startswith("error") else text
+
+
+def _readable(part: Any) -> Any:
+    # A client's search for tools answers with references. The prompt describes every tool, so a name is enough.
+    if (kind := kind_of(part)) == "tool_reference":
+        return {"type": "text", "text": part.get("tool_name")}
+    return {"type": "text", "text": _PLACEHOLDERS[kind]} if isinstance(kind, str) and kind in _PLACEHOLDERS else part
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> Json:

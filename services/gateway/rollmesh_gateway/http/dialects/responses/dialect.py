@@ -12,17 +12,20 @@ from rollmesh_gateway.http.dialects.base import event
 from rollmesh_gateway.http.dialects.conversation import canonical, system_message
 from rollmesh_gateway.http.dialects.openai import error_body
 from rollmesh_gateway.http.dialects.responses.request import read_request
+from rollmesh_gateway.http.dialects.responses.toolbox import Toolbox
 from rollmesh_gateway.http.errors import ApiError
 
 _TEXT, _REASONING = "output_text", "reasoning_text"
 # Instructions do not carry over to the next response, so an ID tells whether its record begins with them.
 _INSTRUCTED, _PLAIN = "resp_i", "resp_p"
+_STREAMED_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class Responses:
     def __init__(self, raw: Json) -> None:
-        body, self.request = read_request(raw)
+        self._toolbox = Toolbox()
+        body, self.request = read_request(raw, self._toolbox)
         self.previous_id = body.previous_response_id
         self._instructions, self._items = system_message(body.instructions, "instructions"), self.request.messages
         if not self.previous_id:
@@ -64,7 +67,7 @@ class Responses:
         texts = [(_REASONING, choice.reasoning)] if choice.reasoning else []
         texts += [(_TEXT, choice.content)] if choice.content or not choice.tool_calls else []
         output = [_text_item(reply, index, kind, text) for index, (kind, text) in enumerate(texts)]
-        output += [_call_item(reply, index, call) for index, call in enumerate(choice.tool_calls, len(output))]
+        output += [self._call_item(reply, index, call) for index, call in enumerate(choice.tool_calls, len(output))]
         return self._finished(reply, output)
 
     def begin(self, reply: Reply) -> bytes:
@@ -85,7 +88,7 @@ class Responses:
         events = b"" if choice.content or choice.tool_calls else self._continue(reply, _TEXT)
         events += self._close(reply)
         for call in choice.tool_calls:
-            events += self._call_events(_call_item(reply, len(self._done), call))
+            events += self._call_events(self._call_item(reply, len(self._done), call))
         response = self._finished(reply, self._done)
         return events + self._event(response["status"], response=response)
 
@@ -140,12 +143,17 @@ class Responses:
         events = self._event(f"{kind}.done", **place, text=self._text, logprobs=[])
         return events + self._event("content_part.done", **place, part=item["content"][0]) + self._item_done(item)
 
+    def _call_item(self, reply: Reply, index: int, call: ToolCall) -> Json:
+        return {"id": f"fc_{reply.id}{index}", "status": "completed", "call_id": call.id} | self._toolbox.item(call)
+
     def _call_events(self, item: Json) -> bytes:
         place = {"item_id": item["id"], "output_index": len(self._done)}
-        empty = item | {"status": "in_progress", "arguments": ""}
-        events = self._event("output_item.added", output_index=len(self._done), item=empty)
-        events += self._event("function_call_arguments.delta", **place, delta=item["arguments"])
-        events += self._event("function_call_arguments.done", **place, name=item["name"], arguments=item["arguments"])
+        field = _STREAMED_FIELDS.get(item["type"])
+        begun = item | {"status": "in_progress"} | ({field: ""} if field else {})
+        events = self._event("output_item.added", output_index=len(self._done), item=begun)
+        if field:
+            events += self._event(f"{item['type']}_{field}.delta", **place, delta=item[field])
+            events += self._event(f"{item['type']}_{field}.done", **place, name=item["name"], **{field: item[field]})
         return events + self._item_done(item)
 
     def _item_done(self, item: Json) -> bytes:
@@ -163,8 +171,3 @@ def _text_item(reply: Reply, index: int, kind: str, text: str) -> Json:
         return item | {"type": "reasoning", "summary": [], "content": [{"type": kind, "text": text}]}
     part = {"type": kind, "text": text, "annotations": [], "logprobs": []}
     return item | {"type": "message", "role": "assistant", "content": [part]}
-
-
-def _call_item(reply: Reply, index: int, call: ToolCall) -> Json:
-    item = {"id": f"fc_{reply.id}{index}", "type": "function_call", "status": "completed"}
-    return item | {"call_id": call.id, "name": call.name, "arguments": call.arguments}
