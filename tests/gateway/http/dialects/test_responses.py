@@ -99,12 +99,20 @@ async def test_reply_that_runs_out_of_tokens_is_incomplete(pod, stream):
         ({"input": "Hello", "tools": [{"type": "file_search"}]}, "file_search"),
         ({"input": "Hello", "tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"input": "Hello", "tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}, "container"),
+        ({"input": [{"type": "configuration_update", "text": {"format": {"type": "text"}}}]}, "`text`"),
         ({"input": "Hello", "background": True}, "background"),
     ],
 )
 async def test_what_cannot_be_served_is_refused_by_name(pod, options, named):
     with pytest.raises(openai.BadRequestError, match=named):
         await ask(pod, **options)
+
+
+async def test_update_of_the_reasoning_effort_changes_no_prompt(pod):
+    await ask(pod, input="Hello")
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    await ask(pod, input=[{"role": "user", "content": "Hello"}, update])
+    assert pod.engine.asked[-2][0] == pod.engine.asked[-1][0]
 
 
 async def test_failure_in_mid_stream_raises_in_the_client(pod):

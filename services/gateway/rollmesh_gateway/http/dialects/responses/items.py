@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rollmesh.json_types import Json
-from rollmesh_gateway.http.dialects.base import text_of, validated
+from rollmesh_gateway.http.dialects.base import refuse_given, text_of, validated
 from rollmesh_gateway.http.dialects.conversation import (
     assistant_message,
     result_text,
@@ -108,6 +108,10 @@ def _message(item: Any, place: str, toolbox: Toolbox) -> Json | None:
             reasoning = validated(_Reasoning, item, place)
             text = text_of(reasoning.content or reasoning.summary, f"{place}.content")
             return assistant_message(reasoning=text) if text else None
+        case "configuration_update":
+            # What is left is an effort of reasoning, for which models share no scale.
+            refuse_given(item, "tools", "text")
+            return None
         case "compaction":
             content = validated(_Compaction, item, place).encrypted_content
             return summary_message(content.removeprefix(SUMMARY_MARK)) if content.startswith(SUMMARY_MARK) else None
