@@ -4,6 +4,7 @@ from hypothesis import HealthCheck, settings
 from tests.support import postgres
 from tests.support.gpu_machine import machine  # noqa: F401
 
+pytest.register_assert_rewrite("tests.runner.workspace.attempts", "tests.runner.workspace.contract")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 

@@ -19,6 +19,7 @@ from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy.process import is_ready
 from rollmesh_sidecar.main import serving
 from rollmesh_sidecar.settings import SidecarSettings
+from rollmesh_sidecar.workspace import lend_python
 
 log = logging.getLogger("rollmesh_sidecar.pod")
 _STATIC_PROGRAMS = {"tini": "/usr/bin/tini-static", "busybox": "/bin/busybox"}
@@ -57,6 +58,8 @@ async def _prepare(settings: SidecarSettings) -> None:
     (handover.FILES / "wrapper.sh").write_text(resources.files("rollmesh_sidecar").joinpath("wrapper.sh").read_text())
     for name, program in _STATIC_PROGRAMS.items():
         shutil.copy(program, handover.FILES / name)
+    if settings.has_workspace:
+        await asyncio.to_thread(lend_python)
     await _reach("scheduler", settings.scheduler)
     await _reach("gateway", settings.gateway)
     log.info("waiting for Envoy")

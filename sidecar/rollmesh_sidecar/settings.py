@@ -20,6 +20,12 @@ class Egress(BaseModel, frozen=True, extra="forbid"):
     """Each is `host:port`, or `host` for ports 80 and 443."""
 
     @property
+    def variables(self) -> dict[str, str]:
+        proxy = f"http://127.0.0.1:{self.port}"
+        lower = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
+        return lower | {name.upper(): value for name, value in lower.items()}
+
+    @property
     def destinations(self) -> list[tuple[str, int]]:
         parts = (host.partition(":") for host in self.hosts)
         return sorted({(name, port) for name, _, given in parts for port in ([int(given)] if given else [80, 443])})
@@ -40,6 +46,7 @@ class SidecarSettings(BaseModel, frozen=True, extra="forbid"):
     """Set if the sidecar serves one attempt alone. Otherwise each request's API key is its attempt's credential."""
     envoy: str | None = None
     egress: Egress | None = None
+    has_workspace: bool = False
 
     @property
     def url(self) -> str:

@@ -17,6 +17,8 @@ AGENT_SPANS_PER_ATTEMPT = 10_000
 AGENT_SPAN_BYTES_PER_ATTEMPT = 32 * MIB
 OUTPUT_BYTES = 4 * MIB
 LOG_BYTES = 1 * MIB
+DIFF_BYTES = 1 * MIB
+ARCHIVE_BYTES = 512 * MIB
 # Much further from 0, the square of a gradient would overflow float32.
 REWARD = 1e12
 

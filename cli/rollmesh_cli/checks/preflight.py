@@ -12,13 +12,15 @@ from rollmesh.errors import UsageError, needs_extra
 from rollmesh.rpc.addresses import check_listening
 from rollmesh_cli.checks.gpus import check_gpu_stack
 from rollmesh_cli.checks.monitoring import check_monitoring
-from rollmesh_runner.preflight import check_agent, check_graders
+from rollmesh_runner.preflight import check_agent, check_graders, check_plans
 
 
 def preflight(config: Config, training: bool, warn: Callable[[str], None] = print) -> dict[str, Tasks]:
     """Returns the sets of tasks. Raises UsageError at the first problem."""
     check_settings(config, training)
     splits = open_splits(config, train=training)
+    for warning in check_plans(config, splits):
+        warn(warning)
     if config.mesh.database:
         from rollmesh.runtime.database import check_server  # SQLAlchemy is slow to import
 

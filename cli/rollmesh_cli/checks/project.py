@@ -22,11 +22,12 @@ from rollmesh.datasets import Task, open_splits
 from rollmesh.datasets.fields import paths_in
 from rollmesh.errors import RollmeshError
 from rollmesh.run.folder import RunFolder
+from rollmesh.workspaces.planning import harbor_folder
 from rollmesh_cli.export.files import write_lines
 from rollmesh_cli.local_run.training import run_mesh
 from rollmesh_cli.output.live_progress import LiveProgress
 from rollmesh_cli.output.terminal import counted, number
-from rollmesh_runner.preflight import check_agent, check_graders
+from rollmesh_runner.preflight import check_agent, check_graders, check_plans
 
 _SCRIPT_HINT = "The dummy engine's replies are random words; inference.dummy.replies scripts them."
 
@@ -77,7 +78,7 @@ def _check_data(config: Config, findings: Findings) -> Task | None:
         alone = DataConfig().model_copy(update={"train": source} if name == "train" else {"val": {name: source}})
         with findings.checking():
             tasks = open_splits(config.model_copy(update={"data": alone}))[name]
-            findings.passed.append(f"data: {len(tasks):,} {name}")
+            findings.passed += [f"data: {len(tasks):,} {name}", *check_plans(config, {name: tasks})]
             first.append(tasks[0])
     if config.data.hidden and len(first) == len(sources):
         with findings.checking():
@@ -90,8 +91,9 @@ def _try_rollout(config: Config, task: Task) -> Attempt:
         write_lines(Path(scratch, "task.jsonl"), [task])
         folder = RunFolder(Path(scratch, "run"))
         hidden = [path for path in config.data.hidden if path in set(paths_in(task))]
+        source = {"harbor": own} if (own := harbor_folder(config, task)) else {"path": f"{scratch}/task.jsonl"}
         changes = {
-            "data": DataConfig.model_validate({"val": f"{scratch}/task.jsonl", "hidden": hidden}),
+            "data": DataConfig.model_validate({"val": {"val": source}, "hidden": hidden}),
             "model": config.model.model_copy(update={"others": {}, "chat_template": None, "tool_parser": "auto"}),
             "inference": config.inference.model_copy(update={"engine": "dummy", "context_length": None}),
             "runner": config.runner.model_copy(update={"kind": "local"}),

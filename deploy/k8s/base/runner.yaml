@@ -34,6 +34,8 @@ rules:
   # Patching is how a pod is stopped at its time limit.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # A workspace is reached through its pod's sidecar.
+  - {apiGroups: [""], resources: [pods/exec], verbs: [create, get]}
   # Each Secret belongs to its Job, and goes with it.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [list]}

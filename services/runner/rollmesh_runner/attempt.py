@@ -1,10 +1,12 @@
-"""One attempt, from its lease to its result: run the agent, seal, grade, report."""
+"""One attempt, from its lease to its result: run the agent, seal, verify, grade, report."""
 
 import asyncio
+import contextlib
 import json
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import grpc
@@ -35,6 +37,9 @@ from rollmesh_runner.launchers.base import (
     printable,
 )
 from rollmesh_runner.telemetry.spans import AttemptTrace
+from rollmesh_runner.workspace.agent import run_agent
+from rollmesh_runner.workspace.episode import Episode, MeshFaultError, broken_verifier, prepared
+from rollmesh_runner.workspace.verifying import Verified
 
 log = logging.getLogger(__name__)
 # The second is what a runner gets once its token is revoked, or the run has a new secret.
@@ -84,30 +89,58 @@ class AttemptRunner:
         task = json.loads(lease.task_json)
         await self._wait_for_the_mesh(lease)
         clock = AgentClock(self.config, lease, self.gateway, self.mesh)
-        with trace.span("agent"):
-            agent = await self._run_agent(lease, hide(task, self.config.data.hidden), clock)
-        report.output_json, report.log = agent.output_json, agent.log
-        if agent.failure.fault == pb.FAULT_INFRASTRUCTURE:
-            return agent.failure
-        request = pb.SealAttemptRequest(attempt_id=lease.attempt_id)
-        sealed.CopyFrom(await persist(lambda: self.scheduler.SealAttempt(request)))
-        if fault := await self._mesh_fault(lease, agent.failure, sealed, clock):
-            return infrastructure_failure("mesh_error", fault)
-        if agent.failure.fault:
-            return agent.failure
+        async with contextlib.AsyncExitStack() as stack:
+            with trace.span("agent"):
+                agent, episode = await self._run_agent(lease, task, clock, stack)
+            report.output_json, report.log = agent.output_json, agent.log
+            if agent.failure.fault == pb.FAULT_INFRASTRUCTURE:
+                return agent.failure
+            request = pb.SealAttemptRequest(attempt_id=lease.attempt_id)
+            sealed.CopyFrom(await persist(lambda: self.scheduler.SealAttempt(request)))
+            if fault := await self._mesh_fault(lease, agent.failure, sealed, clock):
+                return infrastructure_failure("mesh_error", fault)
+            if not episode:
+                return await self._grade(lease, trace, report, sealed, agent.failure, None)
+            try:
+                with trace.span("verifier"):
+                    verified = await episode.judge()
+            except MeshFaultError as error:
+                return error.result.failure
+        result = await self._grade(lease, trace, report, sealed, agent.failure, verified)
+        result.workspace.CopyFrom(
+            pb.WorkspaceRecord(verifier_output=verified.output if verified else "", diff=episode.diff)
+        )
+        return result
+
+    async def _grade(
+        self,
+        lease: pb.Lease,
+        trace: AttemptTrace,
+        report: pb.FinishAttemptRequest,
+        sealed: pb.SealAttemptResponse,
+        failure: pb.Result,
+        verified: Verified | None,
+    ) -> pb.Result:
+        """With a verifier, an agent's crash or time-out is graded like any other ending."""
+        if verified and verified.cause:
+            return broken_verifier(verified)
+        if failure.fault and not verified:
+            return failure
         if posted := _last_event(sealed, "agent_output"):
             report.output_json = _posted_output(posted)
-        if not self.config.grader:
+        if not self.config.is_graded:
             return _own_reward(sealed)
-        output = json.loads(report.output_json or "null")
+        task, output = json.loads(lease.task_json), json.loads(report.output_json or "null")
         rollout = await self._for_graders(lease, sealed, output) if self.graders.needs_rollout else None
         with trace.span("grader"):
-            grade = await self.graders.grade(task, output, rollout)
+            grade = await self.graders.grade(
+                task, output, rollout, verified.scores if verified else None, bool(failure.fault)
+            )
         return pb.Result(
             reward=grade.reward,
             reward_parts=grade.parts,
-            cause=grade.cause,
-            error=printable(grade.error),
+            cause=grade.cause or failure.cause,
+            error=printable(grade.error) or failure.error,
             penalized=grade.penalized,
         )
 
@@ -118,15 +151,25 @@ class AttemptRunner:
                 await asyncio.sleep(min(_FIRST_BACK_OFF * 2 ** min(retries - 1, 16), _LONGEST_BACK_OFF))
             await self.mesh.outages.until_all_answer()
 
-    async def _run_agent(self, lease: pb.Lease, task: dict[str, Any], clock: AgentClock) -> AgentResult:
+    async def _run_agent(
+        self, lease: pb.Lease, task: dict[str, Any], clock: AgentClock, stack: contextlib.AsyncExitStack
+    ) -> tuple[AgentResult, Episode | None]:
+        """A workspace lasts as long as the `stack`."""
+        visible = hide(task, self.config.data.hidden)
         try:
-            job = AgentSpec(lease.agent_credential, lease.sidecar_credential, task, self._templates.render(task))
+            job = AgentSpec(lease.agent_credential, lease.sidecar_credential, visible, self._templates.render(visible))
         except UsageError as error:
-            return AgentResult(agent_failure("bad_task", str(error)))
+            return AgentResult(agent_failure("bad_task", str(error))), None
         try:
-            return await first_of(self.launcher.run(job, clock.run_out), clock.give_up())
+            if not self.config.has_workspace:
+                return await first_of(self.launcher.run(job, clock.run_out), clock.give_up()), None
+            episode = await stack.enter_async_context(prepared(self.config, task, partial(self.launcher.open, job)))
+            actor = partial(run_agent, self.config, job, clock.run_out)
+            return await first_of(episode.act(actor), clock.give_up()), episode
+        except MeshFaultError as error:
+            return error.result, None
         except MeshAwayError as error:
-            return AgentResult(infrastructure_failure("mesh_away", str(error)))
+            return AgentResult(infrastructure_failure("mesh_away", str(error))), None
 
     async def _mesh_fault(
         self, lease: pb.Lease, failure: pb.Result, sealed: pb.SealAttemptResponse, clock: AgentClock

@@ -48,19 +48,23 @@ class AgentClock:
         self._gateway = gateway
         self._mesh = mesh
         self._started = self._stopped = time.monotonic()
-        self._gateway_restarted = False
+        self._gateway_restarted = self._has_run = False
 
-    async def run_out(self) -> None:
+    async def run_out(self, timeout: float | None = None) -> None:
         """Call it when the agent starts, and cancel it when the agent ends. It returns when the time is up."""
-        self._started, left = time.monotonic(), self._timeout
+        self._started = time.monotonic()
+        left = timeout = timeout or self._timeout
+        is_again, self._has_run = self._has_run, True
         try:
+            # The gateway counts from the attempt's start, and a task of several steps has a limit for each.
+            held_before = await self._held() if is_again else 0.0
             while left > 0:
                 await asyncio.sleep(min(max(left, _SHORTEST_LOOK), self._max_wait / 4))
                 # The agent's whole path must answer, or an outage that has only just begun would pass for its time.
                 await self._mesh.ping_sidecar(True)
                 held, now = await self._held(), time.monotonic()
                 away = self._mesh.outages.seconds_between(self._started, now)
-                left = self._started + self._timeout + held + away - now
+                left = self._started + timeout + max(held - held_before, 0) + away - now
         finally:
             self._stopped = time.monotonic()
 

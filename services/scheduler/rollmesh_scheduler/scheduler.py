@@ -98,7 +98,7 @@ class Scheduler:
 
     async def post_event(self, attempt_id: str, request: pb.PostEventRequest) -> None:
         await self._db.run(
-            lambda db: spans_and_events.store_event(db, attempt_id, request, graded=bool(self._config.grader))
+            lambda db: spans_and_events.store_event(db, attempt_id, request, graded=self._config.is_graded)
         )
 
     async def visible_task(self, attempt_id: str) -> str:

@@ -22,7 +22,7 @@ _CREDENTIAL = r"^Bearer rm_agent_([0-9a-f]+)_([0-9a-f]+)_([0-9A-Za-z-]+)_.*$"
 _BY_NAME = {"type": "LOGICAL_DNS", "dns_lookup_family": "V4_PREFERRED"}
 # A network that vanishes sends no reset, and calls have no time limit here.
 _KEEPALIVE = {"interval": "5s", "timeout": "15s"}
-_NOT_ALLOWED = "Rollmesh: this host and port are not in runner.kubernetes.allowed_hosts\n"
+_NOT_ALLOWED = "Rollmesh: this host and port are not in allowed_hosts\n"
 
 
 def bootstrap(settings: SidecarSettings) -> Json:

@@ -1,28 +1,31 @@
 """The `agent` section."""
 
-import shlex
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-import orjson
-from pydantic import Field, PositiveFloat, field_validator, model_validator
+from pydantic import PositiveFloat, model_validator
 
-from rollmesh.config.section import Entry, ProjectPath, Section
+from rollmesh.config.section import CommandLine, Entry, ProjectPath, Section, Variables
 
 
 class AgentConfig(Section):
-    """The program that is trained. Give `entry` or `command`."""
+    """The program that is trained. Give `entry`, `command` or `harness`."""
 
     entry: Entry | None = None
     """A Python function, or a class with `run`, as `module:name` or `file.py:name`. It takes the task or nothing."""
-    command: list[str] | None = Field(None, min_length=1)
-    """A program and its arguments, run in the project's folder with no shell. What it prints is its output."""
+    command: CommandLine | None = None
+    """A program and its arguments, run with no shell in the project's folder or the workspace. It prints its output."""
+    harness: Literal["claude-code", "codex", "mini-swe-agent", "terminal"] | None = None
+    """A coding agent on PATH, or Rollmesh's own `terminal`. It gets a workspace, and the task's `instruction`."""
     image: str | None = None
-    """With `runner.kind: kubernetes`, the image that holds the agent. `entry` or `command` runs in its WORKDIR."""
+    """With `runner.kind: kubernetes`, the image that holds the agent. `entry` or `command` runs in its WORKDIR.
+
+    With a workspace, the pod runs the workspace's image, and gets this image's /opt/agent.
+    """
     job_template: ProjectPath | None = None
     """With `runner.kind: kubernetes`, a Jinja template of the agent's Job, which may give its image and command."""
     python: str | None = None
     """The Python that runs `entry`, if the agent's libraries are in another environment. It needs no Rollmesh."""
-    env: dict[str, str] = {}
+    env: Variables = {}
     """More environment variables. Each is a Jinja template over `task`; a value that is not a string becomes JSON."""
     timeout: PositiveFloat = 300
     """Seconds after which all the agent's processes are ended. Time spent waiting for the mesh does not count."""
@@ -31,24 +34,9 @@ class AgentConfig(Section):
     warm_start: bool = True
     """Import the third-party libraries of `entry` once, and fork each rollout from there."""
 
-    @field_validator("command", mode="before")
-    @classmethod
-    def _words(cls, command: Any) -> Any:
-        if isinstance(command, str):
-            return shlex.split(command)
-        return [_text(word) for word in command] if isinstance(command, list) else command
-
-    @field_validator("env", mode="before")
-    @classmethod
-    def _values_as_text(cls, env: Any) -> Any:
-        return {name: _text(value) for name, value in env.items()} if isinstance(env, dict) else env
-
     @model_validator(mode="after")
     def _one_way_to_start(self) -> Self:
-        if (self.entry and self.command) or not (self.entry or self.command or self.job_template):
-            raise ValueError("give exactly one of `entry` and `command`")
+        ways = sum(map(bool, (self.entry, self.command, self.harness)))
+        if ways > 1 or not (ways or self.job_template):
+            raise ValueError("give exactly one of `entry`, `command` and `harness`")
         return self
-
-
-def _text(value: Any) -> str:
-    return value if isinstance(value, str) else orjson.dumps(value).decode()

@@ -1,6 +1,7 @@
 """The `data` section."""
 
 import codecs
+import re
 from pathlib import PurePath
 from typing import Any, Literal, Self
 
@@ -15,6 +16,8 @@ from pydantic import (
 
 from rollmesh.config.section import ProjectPath, Section
 
+_DATA_FILE = r"(?i)\.(jsonl?|ndjson|[ct]sv|tab|parquet|pq|arrow)(\.gz)?$"
+
 
 class Source(Section):
     """Where a set's tasks are. A path, or a list of paths, is short for `{path: ...}`."""
@@ -23,6 +26,10 @@ class Source(Section):
     """Files, folders or globs, read in order."""
     hub: str | None = None
     """The name of a Hugging Face dataset, in place of `path`."""
+    harbor: ProjectPath | None = None
+    """A folder of Harbor tasks, in place of `path`. Each brings its own workspace and verifier."""
+    skip_unsupported: bool = False
+    """Leave out the `harbor` tasks that need what Rollmesh does not support, rather than refuse the set."""
     subset: str | None = None
     """The configuration of the `hub` dataset, if it has several."""
     revision: str | None = None
@@ -71,9 +78,9 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _one_place(self) -> Self:
-        if bool(self.path) == bool(self.hub):
-            raise ValueError("give exactly one of `path` and `hub`")
-        if self.path and (self.subset or self.revision):
+        if sum(map(bool, (self.path, self.hub, self.harbor))) != 1:
+            raise ValueError("give exactly one of `path`, `hub` and `harbor`")
+        if not self.hub and (self.subset or self.revision):
             raise ValueError("`subset` and `revision` go with `hub`, not with `path`")
         return self
 
@@ -83,14 +90,20 @@ class Source(Section):
         return given["path"][0] if list(given) == ["path"] and len(self.path) == 1 else given
 
     def __str__(self) -> str:
-        return self.hub or ", ".join(map(str, self.path))
+        return self.hub or ", ".join(map(str, self.path)) or str(self.harbor)
 
 
 def named_sets(val: Any) -> dict[Any, Any]:
     """`data.val` as it was written, with a name for a source that stands alone."""
     if val is None:
         return {}
-    return val if isinstance(val, dict) and "path" not in val and "hub" not in val else {"val": val}
+    return val if isinstance(val, dict) and not _is_source(val) else {"val": val}
+
+
+def _is_source(val: dict[Any, Any]) -> bool:
+    """A set that is read from files may be named `harbor`."""
+    harbor = val.get("harbor")
+    return "path" in val or "hub" in val or (isinstance(harbor, str) and not re.search(_DATA_FILE, harbor))
 
 
 class DataConfig(Section):
@@ -115,6 +128,10 @@ class DataConfig(Section):
     @classmethod
     def _one_or_many(cls, hidden: Any) -> Any:
         return [] if hidden is None else [hidden] if isinstance(hidden, str) else hidden
+
+    @property
+    def has_harbor_tasks(self) -> bool:
+        return any(source.harbor for source in self.sources().values())
 
     def sources(self, *, train: bool = True) -> dict[str, Source]:
         """Each set's source by its name, with `train` first."""

@@ -1,17 +1,15 @@
 """The `runner.kubernetes` section."""
 
-import re
 from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
-from rollmesh.config.section import Section
+from rollmesh.config.section import Hosts, Section
 
 SIDECAR_USER = 1337
 """The pod's firewall lets this user out, and no other."""
 
 _DEFAULTS: Any = {}
-_HOST = re.compile(r"[a-z0-9]([a-z0-9.-]*[a-z0-9])?(:(?P<port>\d{1,5}))?")
 
 
 class ResourcesConfig(Section):
@@ -52,7 +50,7 @@ class KubernetesConfig(Section):
     """The user and group ID that the agent runs as."""
     allow_root: bool = False
     """Run the agent as root, with the capabilities to own and change its container's files, for images that need it."""
-    allowed_hosts: list[str] = []
+    allowed_hosts: Hosts = []
     """What the agent may reach through Envoy, its HTTP proxy: `host` for ports 80 and 443, or `host:port`."""
     start_timeout: PositiveFloat = 600
     """Seconds that an attempt may wait for quota, a node and its images. Then it is tried again."""
@@ -65,12 +63,3 @@ class KubernetesConfig(Section):
         if user == SIDECAR_USER:
             raise ValueError(f"{user} is the sidecar's user, which may use the network")
         return user
-
-    @field_validator("allowed_hosts")
-    @classmethod
-    def _host_names(cls, hosts: list[str]) -> list[str]:
-        for host in hosts:
-            match = _HOST.fullmatch(host.lower())
-            if not match or not 0 < int(match["port"] or 80) < 65536:
-                raise ValueError(f"{host!r} is not a host or host:port. Name each host, with no scheme or wildcard.")
-        return [host.lower() for host in hosts]

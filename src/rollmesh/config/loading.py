@@ -16,10 +16,10 @@ from rollmesh.config.schema import Config
 from rollmesh.errors import UsageError
 
 FILE_NAME = "rollmesh.yaml"
-# Setting one of these from the command line replaces the other in the file.
-_ALTERNATIVES = [("train.steps", "train.epochs"), ("agent.entry", "agent.command")]
-_REPLACES = {one: other for pair in _ALTERNATIVES for one, other in (pair, pair[::-1])}
-_SOURCE_OPTIONS = set(Source.model_fields) - {"path"}
+# Setting one of these from the command line replaces the others in the file.
+_ALTERNATIVES = [{"train.steps", "train.epochs"}, {"agent.entry", "agent.command", "agent.harness"}]
+_REPLACES = {one: keys - {one} for keys in _ALTERNATIVES for one in keys}
+_SOURCE_OPTIONS = set(Source.model_fields) - {"path", "harbor"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -82,7 +82,10 @@ def _remove(settings: Any, location: Sequence[str | int]) -> bool:
 
 def dump_config(config: Config) -> str:
     """YAML that loads as the same config from any folder."""
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    settings = config.model_dump(mode="json")
+    if config.data.has_harbor_tasks and "timeout" not in config.agent.model_fields_set:
+        del settings["agent"]["timeout"]  # once written, it would go over the tasks' own
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def _read(file: Path) -> dict[str, Any]:
@@ -125,7 +128,7 @@ def _apply(settings: dict[str, Any], override: str, given: set[str], folder: Pat
         section[int(leaf) if isinstance(section, list) else leaf] = value
     except (ValueError, IndexError, TypeError):
         raise UsageError(f"{key}: it goes into a list, so it needs the number of an item there, from 0") from None
-    if (other := _REPLACES.get(key)) and other not in given and value is not None:
+    for other in _REPLACES.get(key, set()) - given if value is not None else ():
         section.pop(other.rpartition(".")[2], None)
 
 

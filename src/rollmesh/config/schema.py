@@ -17,6 +17,7 @@ from rollmesh.config.runner import RunnerConfig
 from rollmesh.config.sandbox import SandboxConfig
 from rollmesh.config.section import ProjectPath, Section
 from rollmesh.config.train import EvalConfig, TrainConfig
+from rollmesh.config.workspace import VerifierConfig, WorkspaceConfig
 
 # An empty mapping is validated like the user's own, so that a default path is resolved against the project.
 _DEFAULTS: Any = {}
@@ -29,6 +30,8 @@ class Config(Section):
     """The folder that the agent and the graders are imported from and run in. By default, the config file's."""
     model: ModelConfig
     agent: AgentConfig
+    workspace: WorkspaceConfig | None = None
+    verifier: VerifierConfig | None = None
     grader: list[GraderConfig] = []
     data: DataConfig
     train: TrainConfig = _DEFAULTS
@@ -56,6 +59,15 @@ class Config(Section):
                 "the GPUs. Set that, or give vLLM GPUs of its own"
             )
         return self
+
+    @property
+    def has_workspace(self) -> bool:
+        return bool(self.workspace or self.verifier or self.agent.harness or self.data.has_harbor_tasks)
+
+    @property
+    def is_graded(self) -> bool:
+        """Otherwise the agent posts its own reward."""
+        return bool(self.grader or self.verifier or self.data.has_harbor_tasks)
 
     @property
     def colocated(self) -> bool:

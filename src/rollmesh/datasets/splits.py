@@ -10,6 +10,7 @@ from rollmesh.config.data import Source
 from rollmesh.datasets.csv_reader import read_table
 from rollmesh.datasets.fields import paths_in
 from rollmesh.datasets.files import data_files_in, files_of, format_of, matches
+from rollmesh.datasets.harbor_reader import read_harbor
 from rollmesh.datasets.hub import cache_folders, read_hub
 from rollmesh.datasets.json_reader import read_json
 from rollmesh.datasets.tasks import RowBlock, Task, Tasks, json_blocks
@@ -31,9 +32,7 @@ _OTHER_FORMATS = {
 
 def open_splits(config: Config, *, train: bool = True) -> dict[str, Tasks]:
     """The set `train`, if it is asked for and configured, and each validation set. Every row has been checked."""
-    splits = {
-        name: _open(name, source, config.data.hidden) for name, source in config.data.sources(train=train).items()
-    }
+    splits = {name: _open(name, source, config) for name, source in config.data.sources(train=train).items()}
     if splits:
         _check_hidden(config, splits)
     return splits
@@ -58,10 +57,14 @@ def _data_in(folder: Path, source: Source) -> list[Path]:
     return [folder, *(file for file in files if file.is_symlink())]
 
 
-def _open(name: str, source: Source, hidden: list[str]) -> Tasks:
+def _open(name: str, source: Source, config: Config) -> Tasks:
     files = files_of(name, source)
-    from_files = (block for file in files for block in _read(file, source, hidden))
-    tasks = Tasks(read_hub(name, source) if source.hub else from_files)
+    if source.harbor:
+        tasks = Tasks(json_blocks(read_harbor(source.harbor, config.project, source.skip_unsupported)))
+    elif source.hub:
+        tasks = Tasks(read_hub(name, source))
+    else:
+        tasks = Tasks(block for file in files for block in _read(file, source, config.data.hidden))
     if not tasks:
         raise UsageError(f"{source}: the set {name!r} has no tasks")
     if len(files) == len(tasks) == 1 and _format(files[0], source) == "json" and not source.field:
@@ -126,4 +129,4 @@ def _every_task(config: Config, opened: dict[str, Tasks]) -> Iterator[Task]:
     """The opened sets' tasks, then the others': a field that only training tasks have is no mistake in `eval`."""
     yield from chain.from_iterable(opened.values())
     if config.data.train and "train" not in opened and all(map(matches, config.data.train.path)):
-        yield from _open("train", config.data.train, config.data.hidden)
+        yield from _open("train", config.data.train, config)

@@ -31,6 +31,10 @@ def terms(config: Config) -> dict[str, str]:
         "data.hidden": sorted(config.data.hidden),
         "model.others": sorted(config.model.others),
     }
+    # Each only if it is set, for the same reason.
+    sections = {"workspace": config.workspace, "verifier": config.verifier}
+    settings |= {name: section.model_dump(mode="json") for name, section in sections.items() if section}
+    settings |= {"agent.harness": agent.harness} if agent.harness else {}
     found = {key: json.dumps(value, sort_keys=True) for key, value in settings.items()}
     for file in _entry_files(config):
         digest = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

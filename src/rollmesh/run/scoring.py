@@ -53,7 +53,7 @@ def note_stored_terms(folder: RunFolder) -> None:
 
 def scoring_terms(config: Config, validation_sets: Mapping[str, Tasks]) -> dict[str, Terms]:
     # With no grader, the agent posts its own reward.
-    entries = [grader.entry for grader in config.grader] if config.grader else [config.agent.entry]
+    entries = [grader.entry for grader in config.grader] if config.is_graded else [config.agent.entry]
     code = _code(filter(None, entries), config.project)
     sets = {name: _settings(config, name) | code | {_ROWS: tasks.digest()} for name, tasks in validation_sets.items()}
     return {"train": _settings(config, "train") | code, **sets}
@@ -74,6 +74,7 @@ def _changed(old: Terms, new: Terms) -> list[str]:
 def _settings(config: Config, split: str) -> Terms:
     deciding = {"name", "entry", "args", "weight", "style", "on_error"}
     settings: dict[str, object] = {"grader": [grader.model_dump(include=deciding) for grader in config.grader]}
+    settings["verifier"] = config.verifier and config.verifier.model_dump(exclude={"solution"})
     if source := config.data.val.get(split):
         settings[_SOURCE] = [source.hub, source.subset, source.split, *(path.name for path in source.path)]
         settings |= {f"eval.{key}": getattr(config.eval, key) for key in ("temperature", "limit")}

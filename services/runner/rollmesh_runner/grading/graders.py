@@ -13,6 +13,8 @@ from rollmesh.graders import Transcript
 from rollmesh_runner.grading.pool import WorkerPool
 from rollmesh_runner.grading.wire import Traits, Verdict
 
+VERIFIER = "verifier"
+
 
 @dataclass(frozen=True)
 class Grade:
@@ -30,7 +32,9 @@ class Graders:
 
     def __init__(self, config: Config) -> None:
         self._graders = config.grader
-        self._labels = _labels(config.grader)
+        self._labels = _labels(config.grader, taken=[VERIFIER] * bool(config.verifier or config.data.has_harbor_tasks))
+        self._verifier_weight = config.verifier.weight if config.verifier else 1.0
+        self._lowest = [_lowest_known(grader) for grader in config.grader]
         self._slots = [asyncio.Semaphore(grader.concurrency) for grader in config.grader]
         self._pool = WorkerPool(config.grader, config.project)
         self._traits: list[Traits] = []
@@ -51,17 +55,29 @@ class Graders:
     def styles(self) -> set[str]:
         return {traits.style for traits in self._traits}
 
-    async def grade(self, task: dict[str, Any], output: Any, rollout: Transcript | None = None) -> Grade:
-        """Never raises for a grader's fault. If one part fails there is no reward, since a part of a sum is not it."""
-        parts: dict[str, float] = {}
-        terms: list[float] = []
+    async def grade(
+        self,
+        task: dict[str, Any],
+        output: Any,
+        rollout: Transcript | None = None,
+        verified: dict[str, float] | None = None,
+        crashed: bool = False,
+    ) -> Grade:
+        """Never raises for a grader's fault. If one part fails there is no reward, since a part of a sum is not it.
+
+        `verified` holds a verifier's scores. If the agent `crashed`, a part that can't score that takes its lowest.
+        """
+        parts = {VERIFIER if key == "reward" else f"{VERIFIER}/{key}": score for key, score in (verified or {}).items()}
+        terms = [self._verifier_weight * parts[VERIFIER]] if verified else []
         missing: list[Grade] = []
         made_up = Grade(None)
         for index, (grader, label, traits) in enumerate(zip(self._graders, self._labels, self._traits, strict=True)):
             verdict = await self._ask(index, task, output, rollout if traits.needs_rollout else None)
             parts |= {f"{label}/{key}": value for key, value in verdict.extras.items()}
             score = verdict.score
-            if verdict.cause:
+            if crashed and score is None and (verdict.cause or not traits.may_abstain):
+                score = self._lowest[index]
+            elif verdict.cause:
                 failed = Grade(None, parts, verdict.cause, f"grader {label} {verdict.error}")
                 if grader.on_error == "worst":
                     return replace(failed, penalized=True)
@@ -73,6 +89,7 @@ class Graders:
                 missing.append(Grade(None, parts, "not_scored", f"grader {label} returned None"))
             if score is not None:
                 parts[label] = score
+                self._lowest[index] = min(self._lowest[index], score, key=lambda one: grader.weight * one)
                 terms += [grader.weight * score] if grader.weight else []
             # An output must not escape one grader's penalty by breaking an earlier grader too.
             if missing and all(later.on_error != "worst" for later in self._graders[index + 1 :]):
@@ -93,9 +110,16 @@ class Graders:
             return await ask(index, arguments, self._graders[index].timeout)
 
 
-def _labels(graders: list[GraderConfig]) -> list[str]:
+def _lowest_known(grader: GraderConfig) -> float:
+    """The score that adds least to the reward. A function of the user's may turn out to give a lower one."""
+    known = [0.0, *({None: [], "length_penalty": [-1.0]}.get(grader.name, [1.0]))]
+    known += [] if isinstance(grader.on_error, str) else [grader.on_error]
+    return min(known, key=lambda score: grader.weight * score)
+
+
+def _labels(graders: list[GraderConfig], taken: list[str]) -> list[str]:
     """A name for each part. The second and later parts of one name are numbered."""
-    seen: Counter[str] = Counter()
+    seen = Counter(taken)
     labels = []
     for grader in graders:
         label = grader.label or grader.name or str(grader.entry).rpartition(":")[2]

@@ -1,13 +1,10 @@
 """The environment variables that an agent is given."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
-import jinja2
-
-from rollmesh.errors import UsageError
 from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.templates import compiled, render
 from rollmesh_sidecar.settings import EVENT_PATH, ROLLOUTS_PATH
 
 
@@ -32,37 +29,15 @@ def mesh_variables(url: str, key: str, claims: AttemptClaims, task_file: str) ->
     }
 
 
-class _Jinja(jinja2.Environment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        # A task's field may be called `items` or `values`.
-        return self.getitem(obj, attribute)
-
-
-def _as_text(value: Any) -> Any:
-    return value if isinstance(value, str | jinja2.Undefined) else json.dumps(value, ensure_ascii=False)
-
-
 class EnvTemplates:
-    """`agent.env`. A task is only ever data to these templates, never a template itself."""
+    """`agent.env`."""
 
     def __init__(self, env: Mapping[str, str]) -> None:
-        jinja = _Jinja(undefined=jinja2.StrictUndefined, finalize=_as_text, keep_trailing_newline=True)
-        self._templates = {}
+        self._env = env
         for name, text in env.items():
-            try:
-                self._templates[name] = jinja.from_string(text)
-            except jinja2.TemplateSyntaxError as error:
-                raise UsageError(f"agent.env.{name}: not a valid template ({error.message})") from None
+            compiled(f"agent.env.{name}", text)
         self.constant = {name: text for name, text in env.items() if "{" not in text}
 
     def render(self, task: Mapping[str, Any]) -> dict[str, str]:
-        rendered = {}
-        for name, template in self._templates.items():
-            try:
-                rendered[name] = template.render(task=task)
-            except Exception as error:
-                fields = ", ".join(task) or "none"
-                raise UsageError(f"agent.env.{name}: {error}. The fields that the agent may see: {fields}") from None
-            if "\0" in rendered[name]:
-                raise UsageError(f"agent.env.{name}: the value holds a NUL character, which no variable can")
-        return rendered
+        fields_are = "The fields that the agent may see"
+        return {name: render(f"agent.env.{name}", text, task, fields_are) for name, text in self._env.items()}

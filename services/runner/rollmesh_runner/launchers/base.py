@@ -1,12 +1,15 @@
 """The seam between the runner and the places where agents run."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
 from rollmesh.rpc.credentials import AttemptClaims
 from rollmesh.v1 import scheduler_pb2 as pb
+from rollmesh.workspaces.plan import Surroundings
+from rollmesh_runner.workspace.sandbox import Workspace
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,11 @@ class Launcher(Protocol):
 
     async def run(self, job: AgentSpec, time_limit: TimeLimit) -> AgentResult:
         """Run an agent, or go on with an adopted one. When this returns or is cancelled, all of it has ended."""
+
+    def open(
+        self, job: AgentSpec, surroundings: Surroundings, for_agent: bool, network: bool = False
+    ) -> AbstractAsyncContextManager[Workspace]:
+        """With a workspace, in place of `run`: a sandbox for the agent, or a clean one for its verifier."""
 
     async def ping(self, to_gateway: bool) -> None:
         """Return once a sidecar that the agents share has answered: its Envoy, and perhaps the gateway through it."""

@@ -5,6 +5,7 @@ import json
 from rollmesh import limits
 from rollmesh.json_types import Json
 from rollmesh.runtime.processes import describe_exit
+from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers.base import AgentResult, agent_failure
 
 _TOO_LARGE = "too_large"
@@ -39,6 +40,10 @@ def result_of(answer: Json, status: int, log: str) -> AgentResult:
         error = f"the agent {describe_exit(status)}" + (f": {last_line}" if last_line else "")
         return AgentResult(agent_failure("exit_status", error), log=log)
     return AgentResult(output_json=json.dumps(answer["output"]) if "output" in answer else "", log=log)
+
+
+def timeout(seconds: float) -> pb.Result:
+    return agent_failure("timeout", f"the agent was still running after {seconds:g} s")
 
 
 def output_too_large(log: str) -> AgentResult:

@@ -11,7 +11,7 @@ import pytest
 
 import rollmesh.entry
 from rollmesh.run.folder import RunFolder
-from rollmesh_runner.launchers.kubernetes import start_agent
+from rollmesh_runner.launchers import start_agent
 from tests.conftest import SMALL_MODEL
 from tests.runner.launchers.local.test_sandbox import ABSENT, EVALUATOR, READ_ONLY, agents, needs_sandbox, write
 from tests.support.project import Project
@@ -48,7 +48,7 @@ def test_agent_in_a_pod_finds_its_own_python_too(tmp_path, environment):
     write(files / "env.json", "{}")
     write(files / "rollmesh" / "__init__.py", "")
     shutil.copy(start_agent.__file__, files / "start.py")
-    shutil.copy(Path(start_agent.__file__).parents[1] / "local" / "forkserver" / "python_agent.py", files)
+    shutil.copy(Path(start_agent.__file__).parent / "local" / "forkserver" / "python_agent.py", files)
     shutil.copy(rollmesh.entry.__file__, files / "rollmesh")
     project, task = Project(tmp_path / "project", EVALUATOR), write(files / "task", json.dumps({"code": START_PYTHON}))
     command = [environment / "bin" / "python", files / "start.py", "agent:run", tmp_path / "output"]

@@ -22,6 +22,7 @@ from rollmesh.run.folder import RunFolder
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT, start_fork_server
 from rollmesh_runner.launchers.local.sandbox import bubblewrap
+from rollmesh_runner.launchers.local.sandbox.reach import Reach
 from tests.support.project import Project, wait_until
 
 needs_sandbox = pytest.mark.skipif(bool(bubblewrap._obstacle()), reason=f"no sandbox: {bubblewrap._obstacle()}")
@@ -51,7 +52,8 @@ def forever():
 
 @contextlib.asynccontextmanager
 async def agents(project, *overrides, port=None):
-    async with start_fork_server(load_config(project.folder, ["runner.sandbox=required", *overrides]), port) as forks:
+    config = load_config(project.folder, ["runner.sandbox=required", *overrides])
+    async with start_fork_server(config, Reach.of(config.sandbox, port)) as forks:
 
         async def run(code="", time_limit=forever):
             env = mesh_variables(f"http://127.0.0.1:{port or 1}", "key", NO_ATTEMPT, "")

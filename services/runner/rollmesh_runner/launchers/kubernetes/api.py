@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,9 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError, TimeoutError)
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _GROUPS = {"jobs": "/apis/batch/v1"}
 _WATCH_SECONDS = 240
+# Each frame of it starts with the number of its stream.
+_EXEC_PROTOCOL, _STDIN, _STDOUT = "v4.channel.k8s.io", b"\0", b"\1"
+_EXEC_FRAME_BYTES = 1 << 18
 
 
 class KubernetesError(Exception):
@@ -91,6 +94,45 @@ class KubernetesApi:
         async with self._open("GET", path, None, query, seconds=_WATCH_SECONDS + 15) as response:
             async for line in response.content:
                 yield orjson.loads(line)
+
+    @contextlib.asynccontextmanager
+    async def exec(
+        self, pod: str, container: str, command: Sequence[str]
+    ) -> AsyncIterator[tuple[asyncio.StreamReader, Callable[[bytes], Awaitable[None]]]]:
+        """A command's standard output, and a way to write to its standard input."""
+        await self.json("GET", "pods", limit="1")  # which renews a token that has expired
+        query = [
+            ("container", container),
+            ("stdin", "true"),
+            ("stdout", "true"),
+            *(("command", word) for word in command),
+        ]
+        path = f"/api/v1/namespaces/{self.namespace}/pods/{pod}/exec"
+        _, url, headers, *_ = await self._connection.param_serialize(
+            "GET", path, query_params=query, auth_settings=["BearerToken"]
+        )
+        session, printed = self._connection.rest_client.pool_manager, asyncio.StreamReader()
+        async with session.ws_connect(
+            url, headers=headers, protocols=[_EXEC_PROTOCOL], heartbeat=60, max_msg_size=0
+        ) as socket:
+
+            async def send(data: bytes) -> None:
+                for start in range(0, len(data), _EXEC_FRAME_BYTES):
+                    await socket.send_bytes(_STDIN + data[start : start + _EXEC_FRAME_BYTES])
+
+            async def receive() -> None:
+                try:
+                    async for message in socket:
+                        if message.type == aiohttp.WSMsgType.BINARY and message.data.startswith(_STDOUT):
+                            printed.feed_data(message.data[1:])
+                finally:
+                    printed.feed_eof()
+
+            receiving = asyncio.create_task(receive())
+            try:
+                yield printed, send
+            finally:
+                receiving.cancel()
 
     @contextlib.asynccontextmanager
     async def _open(

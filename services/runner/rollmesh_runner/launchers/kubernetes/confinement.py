@@ -26,7 +26,7 @@ FIREWALL = f"""table inet rollmesh {{
   }}
 }}"""
 # With SETUID and SETGID, root could become the sidecar's user. With NET_RAW, it could go round the firewall.
-_ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL"]
+ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL"]
 _SHARING = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
 
 
@@ -68,7 +68,7 @@ def _confined(container: Json, of_pod: Json, settings: KubernetesConfig) -> Json
         raise _refused(f"user or group {SIDECAR_USER}, which is the sidecar's")
     if user == 0 and not settings.allow_root:
         raise UsageError("agent.job_template: `runAsUser: 0` needs runner.kubernetes.allow_root")
-    context = own | security_context(user, None if user else _ROOT_CAPABILITIES) | {"runAsGroup": group}
+    context = own | security_context(user, None if user else ROOT_CAPABILITIES) | {"runAsGroup": group}
     if asked.get("seccompProfile", {}).get("type") == "Localhost":
         context["seccompProfile"] = asked["seccompProfile"]
     return context

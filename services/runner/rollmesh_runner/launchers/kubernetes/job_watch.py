@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.json_types import Json
+from rollmesh.runtime.capture import Capture
 from rollmesh.runtime.waiting import first_of
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh_runner.launchers.base import AgentResult, TimeLimit, infrastructure_failure
@@ -17,7 +18,7 @@ from rollmesh_runner.launchers.kubernetes.api import KubernetesApi, KubernetesEr
 from rollmesh_runner.launchers.kubernetes.manifests import GRACE_SECONDS, Workload
 from rollmesh_runner.launchers.kubernetes.pods import Pods
 from rollmesh_runner.launchers.kubernetes.sidecars import SIDECAR
-from rollmesh_runner.launchers.local.capture import Capture
+from rollmesh_runner.workspace.executor_client import WorkspaceError
 from rollmesh_sidecar import handover
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,7 @@ LOOK_SECONDS = 5
 _CONTAINER_PATIENCE = 45
 _STOP_SECONDS = GRACE_SECONDS + 120
 _LOG_SECONDS = 90
+_STATUS_SECONDS = 30
 
 
 @dataclass
@@ -42,8 +44,18 @@ class JobWatch:
     def _pod(self) -> Json:
         return self.pods.get(self.workload.name)
 
+    @property
+    def pod_name(self) -> str:
+        return str(self._pod["metadata"]["name"])
+
+    async def why_workspace_is_lost(self) -> WorkspaceError:
+        """The connection ends before the pod's status tells why."""
+        await self.pods.until(self.workload.name, self._agent_has_ended, _STATUS_SECONDS)
+        failure = pod_status.lost_workspace(self._pod, self.workload.agent, _text(await self._log(self.workload.agent)))
+        return WorkspaceError(failure.error, failure if failure.fault == pb.FAULT_INFRASTRUCTURE else None)
+
     async def result(self, time_limit: TimeLimit) -> AgentResult:
-        if failure := await self._start():
+        if failure := await self.start():
             return AgentResult(failure, log=_text(await self._log(SIDECAR)))
         name, agent = self.workload.name, self.workload.agent
         await first_of(self.pods.until(name, self._agent_has_ended), time_limit())
@@ -69,7 +81,7 @@ class JobWatch:
     def _start_is_decided(self, pod: Json) -> bool:
         return pod_status.has_started(pod, self.workload.agent) or pod_status.is_over(pod)
 
-    async def _start(self) -> pb.Result | None:
+    async def start(self) -> pb.Result | None:
         """Wait until the agent's container has started. Returns why it never will, if so."""
         timeout = self.config.runner.kubernetes.start_timeout
         began = last_well = time.monotonic()
@@ -114,7 +126,7 @@ class JobWatch:
         """Unlike a deletion, a deadline that has passed leaves the pod's status and logs to be read."""
         patch = {"metadata": {"annotations": annotations}, "spec": {"activeDeadlineSeconds": 1}}
         try:
-            await self.api.request("PATCH", f"pods/{self._pod['metadata']['name']}", patch)
+            await self.api.request("PATCH", f"pods/{self.pod_name}", patch)
         except KubernetesError as error:
             if error.code != 404:
                 raise
@@ -125,9 +137,7 @@ class JobWatch:
             seconds = LOOK_SECONDS if pod_status.disruption(self._pod) else _LOG_SECONDS
             with contextlib.suppress(KubernetesError, TimeoutError):
                 async with asyncio.timeout(seconds):
-                    return await self.api.request(
-                        "GET", f"pods/{self._pod['metadata']['name']}/log", container=container
-                    )
+                    return await self.api.request("GET", f"pods/{self.pod_name}/log", container=container)
         return b""
 
 

@@ -6,6 +6,7 @@ import hashlib
 import logging
 import time
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rollmesh.config import Config
@@ -13,13 +14,18 @@ from rollmesh.errors import UsageError, describe
 from rollmesh.json_types import Json
 from rollmesh.rpc.client import Peer
 from rollmesh.v1 import scheduler_pb2 as pb
+from rollmesh.workspaces.hiding import never_copied, secret_paths
+from rollmesh.workspaces.plan import Surroundings
 from rollmesh_runner.launchers.base import AgentResult, AgentSpec, TimeLimit, agent_failure, infrastructure_failure
 from rollmesh_runner.launchers.kubernetes import pod_status
 from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, KubernetesApi, KubernetesError, in_pod, open_api
 from rollmesh_runner.launchers.kubernetes.job_watch import LOOK_SECONDS, JobWatch
 from rollmesh_runner.launchers.kubernetes.manifests import ATTEMPT_ANNOTATION, OWNER_LABEL, Manifests, Workload
+from rollmesh_runner.launchers.kubernetes.pod_workspace import joined
 from rollmesh_runner.launchers.kubernetes.pods import Pods
 from rollmesh_runner.launchers.kubernetes.preflight import check_reachable
+from rollmesh_runner.workspace.executor_client import WorkspaceError
+from rollmesh_runner.workspace.sandbox import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +41,10 @@ class KubernetesLauncher:
         self._api = api
         self._manifests = manifests
         self._pods = Pods(api, selector)
-        self._adopted = [job["metadata"]["annotations"][ATTEMPT_ANNOTATION] for job in jobs]
+        # A workspace ends with its runner's connection.
+        kept = [] if config.has_workspace else jobs
+        self._adopted = [job["metadata"]["annotations"][ATTEMPT_ANNOTATION] for job in kept]
+        self._left_out = never_copied(config, secret_paths(config)) if config.has_workspace else set()
         self._unclaimed = {job["metadata"]["name"] for job in jobs}
         # A pod whose Secrets come late waits ever longer between looks, so they must not queue behind many Jobs.
         self._creating = asyncio.Semaphore(4)
@@ -72,7 +81,30 @@ class KubernetesLauncher:
             log.warning("%s failed (%s): %s", workload.name, result.failure.cause, result.failure.error)
         return result
 
+    @contextlib.asynccontextmanager
+    async def open(
+        self, job: AgentSpec, surroundings: Surroundings, for_agent: bool, network: bool = False
+    ) -> AsyncIterator[Workspace]:
+        workload = self._manifests.build_workspace(job, surroundings, for_agent, network)
+        agent_env, proxy_env = self._manifests.variables(job)
+        try:
+            with self._pods.following(workload.name):
+                watch = await self._watched(workload, adopted=False)
+                if failure := await watch.start() if isinstance(watch, JobWatch) else watch:
+                    raise WorkspaceError(failure.error, failure)
+                assert isinstance(watch, JobWatch)
+                async with joined(self._config, self._api, watch, surroundings) as workspace:
+                    env = {**workspace.env, **({} if network else proxy_env)}
+                    yield replace(workspace, env=env, agent_env=agent_env, left_out=self._left_out)
+        finally:
+            await self._delete(workload.name)
+
     async def _run(self, workload: Workload, adopted: bool, time_limit: TimeLimit) -> AgentResult:
+        watch = await self._watched(workload, adopted)
+        return await watch.result(time_limit) if isinstance(watch, JobWatch) else AgentResult(watch)
+
+    async def _watched(self, workload: Workload, adopted: bool) -> JobWatch | pb.Result:
+        """Or else why the cluster has refused the Job."""
         deadline = time.monotonic() + self._config.runner.kubernetes.start_timeout
         while True:
             try:
@@ -82,9 +114,9 @@ class KubernetesLauncher:
             except KubernetesError as error:
                 failure = _refusal(error, adopted)
                 if failure.cause != "quota" or time.monotonic() >= deadline:
-                    return AgentResult(failure)
+                    return failure
                 await asyncio.sleep(LOOK_SECONDS)
-        return await JobWatch(self._config, self._api, self._pods, workload, uid).result(time_limit)
+        return JobWatch(self._config, self._api, self._pods, workload, uid)
 
     async def _submit(self, workload: Workload, adopted: bool) -> str:
         """Make whatever is not there yet. Returns the Job's UID."""

@@ -3,26 +3,27 @@
 import base64
 import json
 import re
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any
 
 import orjson
 
-import rollmesh.entry
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError, describe
 from rollmesh.json_types import Json
 from rollmesh.rpc.client import Peer
 from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.workspaces.plan import Surroundings
+from rollmesh_runner.launchers import python_files
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.base import AgentSpec
-from rollmesh_runner.launchers.kubernetes import sidecars, start_agent
+from rollmesh_runner.launchers.kubernetes import sidecars
 from rollmesh_runner.launchers.kubernetes.confinement import confine
 from rollmesh_runner.launchers.kubernetes.template import JobTemplate, literal
-from rollmesh_runner.launchers.local.forkserver import python_agent
+from rollmesh_runner.launchers.kubernetes.workspace_pod import furnish
 from rollmesh_sidecar import handover
 from rollmesh_sidecar.envoy.config import bootstrap
 from rollmesh_sidecar.settings import Egress, SidecarSettings
@@ -40,7 +41,8 @@ _ENVIRONMENT_BYTES = 384 * 1024
 _VARIABLE_BYTES = 128 * 1024 - 2  # Linux's limit on a name and its value
 # These two remove a Job whose runner never comes back. The first allows for time spent waiting for the mesh.
 _ABANDONED_AFTER, _KEPT_WHEN_ENDED = 3600, 600
-_PYTHON_MODULES = {"start.py": start_agent, "python_agent.py": python_agent, "rollmesh/entry.py": rollmesh.entry}
+# Such a pod ends by itself once it has lost its runner.
+_LONGEST_WORKSPACE = 48 * 3600
 
 
 class Output(Enum):
@@ -74,8 +76,6 @@ class Manifests:
         self._agent, self._settings = config.agent, config.runner.kubernetes
         self._scheduler, self._gateway, self._owner = scheduler, gateway, owner
         self._template = JobTemplate(self._agent.job_template) if self._agent.job_template else None
-        modules = _PYTHON_MODULES if self._agent.entry else {}
-        self._python = {f"python/{name}": Path(module.__file__ or "").read_bytes() for name, module in modules.items()}
 
     def build(self, job: AgentSpec) -> Workload:
         """Raises UsageError if the template or the task does not allow it."""
@@ -90,14 +90,40 @@ class Manifests:
                 f"agent.env.{next(iter(oversized))}: the value is too large for a container's environment. "
                 "Read it from the file that ROLLMESH_TASK_FILE names."
             )
-        secrets = self._secrets(name, job, sidecar, variables, oversized)
-        self._set_environment(agent, name, job, sidecar, list(variables))
+        stored = self._secrets(name, job, sidecar, variables, oversized)
+        self._set_environment(agent, name, job, list(variables))
+        self._complete(manifest, agent, name, job.claims, stored)
+        return Workload(manifest, stored, agent["name"], output)
+
+    def build_workspace(self, job: AgentSpec, surroundings: Surroundings, for_agent: bool, network: bool) -> Workload:
+        """The task and the agent's variables are not in it, since they come with the command that starts the agent."""
+        name = job_name(job.claims) + ("" if for_agent else f"-v{secrets.token_hex(2)}")
+        manifest, pod = self._from_template(job.task, name)
+        agent = next((one for one in pod["containers"] if one["name"] == "agent"), pod["containers"][0])
+        furnish(pod, agent, surroundings, self._agent.image if for_agent else None)
+        sidecar = self._sidecar_settings(job).model_copy(update={"has_workspace": True})
+        stored = self._secrets(name, replace(job, task={}), sidecar, {}, {})
+        self._complete(manifest, agent, name, job.claims, stored, firewall=not network)
+        manifest["spec"]["activeDeadlineSeconds"] = _LONGEST_WORKSPACE
+        if network:
+            manifest["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/component"] = "verifier"
+        return Workload(manifest, stored, agent["name"], Output.NOTHING)
+
+    def variables(self, job: AgentSpec) -> tuple[dict[str, str], dict[str, str]]:
+        """Those that lead an agent to its sidecar, and those that lead any program to the allowed hosts."""
+        sidecar = self._sidecar_settings(job)
+        ours = mesh_variables(sidecar.url, PLACEHOLDER_KEY, job.claims, str(handover.FILES / "task.json"))
+        return ours, sidecar.egress.variables if sidecar.egress else {}
+
+    def _complete(
+        self, manifest: Json, agent: Json, name: str, claims: AttemptClaims, stored: list[Json], firewall: bool = True
+    ) -> None:
+        pod, settings = manifest["spec"]["template"]["spec"], self._settings
         agent["volumeMounts"] += [sidecars.mount(handover.FILES), sidecars.mount(handover.RESULT, writable=True)]
-        pod["initContainers"][:0] = sidecars.containers(self._settings)
-        pod["volumes"] += sidecars.volumes([secret["metadata"]["name"] for secret in secrets])
+        pod["initContainers"][:0] = sidecars.containers(settings, firewall and settings.firewall)
+        pod["volumes"] += sidecars.volumes([secret["metadata"]["name"] for secret in stored])
         self._place(pod)
-        self._identify(manifest, name, job.claims)
-        return Workload(manifest, secrets, agent["name"], output)
+        self._identify(manifest, name, claims)
 
     def _from_template(self, task: Json, name: str) -> tuple[Json, Json]:
         """The Job and its pod's spec, with the user's containers alone, confined."""
@@ -123,7 +149,7 @@ class Manifests:
             agent.pop("args", None)
         init, output = [str(handover.FILES / "tini"), "--"], str(handover.OUTPUT)
         if entry := self._agent.entry:
-            script = str(handover.FILES / "python" / "start.py")
+            script = str(handover.FILES / python_files.SCRIPT)
             agent["command"] = [*init, self._agent.python or "python3", "-u", script, entry, output]
             return Output.RETURNED
         command = [literal(word) for word in self._agent.command or []] or agent.get("command")
@@ -155,8 +181,7 @@ class Manifests:
         oversized: dict[str, str],
     ) -> list[Json]:
         files = {"task.json": json.dumps(job.task).encode()}
-        if self._python:
-            files |= self._python | {"python/rollmesh/__init__.py": b"", "python/env.json": orjson.dumps(oversized)}
+        files |= python_files.for_entry(oversized) if self._agent.entry else {}
         contents = [{key: part} for key, part in handover.pack(files, _PART_BYTES)]
         contents[0] |= {f"env.{index}": value for index, value in enumerate(variables.values())}
         contents[0][handover.SETTINGS.name] = sidecar.model_dump_json().encode()
@@ -173,14 +198,8 @@ class Manifests:
             for index, content in enumerate(contents)
         ]
 
-    def _set_environment(
-        self, agent: Json, name: str, job: AgentSpec, sidecar: SidecarSettings, stored: list[str]
-    ) -> None:
-        values = mesh_variables(sidecar.url, PLACEHOLDER_KEY, job.claims, str(handover.FILES / "task.json"))
-        if sidecar.egress:
-            proxy = f"http://127.0.0.1:{sidecar.egress.port}"
-            lower = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "127.0.0.1,localhost"}
-            values |= lower | {key.upper(): value for key, value in lower.items()}
+    def _set_environment(self, agent: Json, name: str, job: AgentSpec, stored: list[str]) -> None:
+        values = {name: value for part in self.variables(job) for name, value in part.items()}
         ours: list[Json] = [{"name": key, "value": value} for key, value in values.items() if key not in stored]
         ours += [
             {"name": key, "valueFrom": {"secretKeyRef": {"name": f"{name}-0", "key": f"env.{index}"}}}

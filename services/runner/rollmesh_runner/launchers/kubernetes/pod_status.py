@@ -97,6 +97,22 @@ def result(pod: Json, workload: Workload, output: bytes | None, log: str, outage
     return ended
 
 
+def lost_workspace(pod: Json, name: str, log: str) -> pb.Result:
+    """Why the runner has lost a pod's executor. One that ends with status 0 has only lost the runner."""
+    ended = state(pod, name, "terminated") or {}
+    if failure := disruption(pod):
+        return failure
+    if ended.get("reason") == "OOMKilled":
+        return agent_failure("out_of_memory", "its container went over its memory limit")
+    if ended.get("reason") == "Error":
+        return agent_failure(
+            "exit_status", f"its executor exited with status {ended['exitCode']}: {log[-500:].strip()}"
+        )
+    return infrastructure_failure(
+        "node_lost", f"the connection to the pod was lost. {ended.get('message', '')}".strip()
+    )
+
+
 def _result(pod: Json, workload: Workload, output: bytes | None, log: str) -> AgentResult:
     ended = state(pod, workload.agent, "terminated") or {}
     if failure := disruption(pod) or _pod_failure(pod, ended, reported=output is not None):

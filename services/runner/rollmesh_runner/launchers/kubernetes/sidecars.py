@@ -27,7 +27,7 @@ def volumes(secret_names: Sequence[str]) -> list[Json]:
     ]
 
 
-def containers(settings: KubernetesConfig) -> list[Json]:
+def containers(settings: KubernetesConfig, with_firewall: bool) -> list[Json]:
     """They start in this order and stop in the reverse, so Envoy is still there when the sidecar flushes its spans."""
     private = [mount(handover.SECRETS), mount(handover.SOCKETS, writable=True)]
     firewall = _container(FIREWALL_CONTAINER, settings.sidecar_image, ["nft", FIREWALL], 0, ["NET_ADMIN"])
@@ -46,7 +46,7 @@ def containers(settings: KubernetesConfig) -> list[Json]:
             "failureThreshold": int(settings.start_timeout) + 1,
         },
     }
-    return [firewall, proxy, sidecar] if settings.firewall else [proxy, sidecar]
+    return [firewall, proxy, sidecar] if with_firewall else [proxy, sidecar]
 
 
 def _container(

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import site
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -15,27 +14,31 @@ import rollmesh
 from rollmesh import limits
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
-from rollmesh.rpc.credentials import AttemptClaims, environment_without_credentials
+from rollmesh.rpc.credentials import AttemptClaims
+from rollmesh.runtime.capture import Capture
 from rollmesh.runtime.processes import describe_exit, running
 from rollmesh.runtime.waiting import first_of
 from rollmesh_runner.launchers import outcome
 from rollmesh_runner.launchers.agent_env import EnvTemplates, mesh_variables
 from rollmesh_runner.launchers.base import AgentResult, TimeLimit, agent_failure, infrastructure_failure
-from rollmesh_runner.launchers.local.capture import Capture, Pipe
-from rollmesh_runner.launchers.local.programs import activation, agent_python
+from rollmesh_runner.launchers.local.environment import agents_environment
+from rollmesh_runner.launchers.local.pipes import Pipe
+from rollmesh_runner.launchers.local.programs import agent_python
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import plan_sandbox, why_none
-from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, WORK
+from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE
+from rollmesh_runner.launchers.local.sandbox.reach import Reach
 
 _PARENT = Path(__file__).with_name("forkserver") / "server.py"
 NO_ATTEMPT = AttemptClaims("1" * 32, "1" * 16, "none-0", 1, False, 0)
-# These would send an agent's traffic past its sidecar, or sign it with the user's own key. The last is the runner's.
-_NOT_INHERITED = ("OTEL_EXPORTER_", "ANTHROPIC_AUTH_TOKEN", "WANDB_API_KEY", "GRPC_ENABLE_FORK_SUPPORT")
-
 _SECONDS_TO_FORK = 120
 
 
 class _NotStartedError(Exception):
     """The reaper could not make the agent's process or its sandbox."""
+
+
+class _LimitError(Exception):
+    """The reaper has ended the agent for passing one of the sandbox's limits. It holds the cause and a sentence."""
 
 
 class ForkClient:
@@ -44,10 +47,8 @@ class ForkClient:
         config: Config,
         parent: asyncio.subprocess.Process,
         orders: socket.socket,
-        port: int | None,
         sandboxed: bool,
     ) -> None:
-        self._port = port
         self._sandboxed = sandboxed
         self._agent = config.agent
         self._graded = bool(config.grader)
@@ -65,7 +66,7 @@ class ForkClient:
         With `load_only`, import it and check its signature, but do not call it.
         """
         with self._task_file(json.dumps(task)) as (file, text):
-            order = {"task": text, "env": env | {"ROLLMESH_TASK_FILE": file}, "port": self._port}
+            order = {"task": text, "env": env | {"ROLLMESH_TASK_FILE": file}}
             return await self._run(order | {"load_only": load_only}, time_limit)
 
     @contextlib.contextmanager
@@ -85,9 +86,11 @@ class ForkClient:
         try:
             status = await self._supervise(order, [pipe.write_end for pipe in pipes], time_limit)
         except TimeoutError:
-            failure = agent_failure("timeout", f"the agent was still running after {self._agent.timeout:g} s")
+            failure = outcome.timeout(self._agent.timeout)
         except ConnectionError:
             failure = infrastructure_failure("keeper_lost", "the process that watched over the agent was killed")
+        except _LimitError as error:
+            failure = agent_failure(error.args[0], f"the agent was ended, as {error.args[1]}")
         except _NotStartedError as error:
             failure = infrastructure_failure("not_started", f"the agent's process could not be made: {error}")
         finally:
@@ -123,6 +126,8 @@ class ForkClient:
             raise ConnectionError
         if isinstance(status := json.loads(answer), str):
             raise _NotStartedError(status)
+        if isinstance(status, list):
+            raise _LimitError(*status)
         return int(status)
 
     async def _send(self, descriptors: list[int]) -> None:
@@ -142,9 +147,9 @@ class ForkClient:
 
 @contextlib.asynccontextmanager
 async def start_fork_server(
-    config: Config, port: int | None = None, private: Sequence[Path] = (), warm: bool = True
+    config: Config, reach: Reach, private: Sequence[Path] = (), warm: bool = True
 ) -> AsyncIterator[ForkClient]:
-    """From a sandbox, agents reach the loopback `port` and no other, and do not see the `private` paths."""
+    """From a sandbox, agents have this reach and no other, and do not see the `private` paths."""
     agent = config.agent
     sandbox = None if why_none(config) else plan_sandbox(config, private)
     constant = EnvTemplates(agent.env).constant
@@ -159,11 +164,11 @@ async def start_fork_server(
         "warm": warm and agent.warm_start,
         "varying": varying,
         "sandbox": sandbox and sandbox.plan,
+        "ports": reach.ports,
+        "limits": [config.sandbox.memory_megabytes, config.sandbox.max_processes],
     }
-    withheld = {*varying, *config.key_variables}
-    inherited = _inherited_environment(sandboxed=bool(sandbox), network=config.sandbox.network)
-    inherited |= activation(config) | (sandbox.variables if sandbox else {})
-    env = {name: value for name, value in inherited.items() if name not in withheld} | constant
+    inherited = agents_environment(config, bool(sandbox)) | (reach.variables if sandbox else {})
+    env = {name: value for name, value in inherited.items() if name not in varying} | constant
     python = sandbox.python if sandbox else [agent_python(config)]
     command = [*python, str(_PARENT), json.dumps(plan)]
     with ours, theirs:
@@ -173,20 +178,4 @@ async def start_fork_server(
                 hint = ". If it needs files that its sandbox lacks, name them in sandbox.readable." if sandbox else ""
                 exited = describe_exit(await parent.wait())
                 raise UsageError(f"agent: {python[-1]} {exited} before the agent could start{hint}")
-            yield ForkClient(config, parent, ours, port, sandboxed=bool(sandbox))
-
-
-def _inherited_environment(sandboxed: bool, network: bool) -> dict[str, str]:
-    left_out = (*_NOT_INHERITED, "XDG_") if sandboxed else _NOT_INHERITED
-    env = {name: value for name, value in environment_without_credentials().items() if not name.startswith(left_out)}
-    direct = ",".join(filter(None, [env.get("no_proxy") or env.get("NO_PROXY"), "127.0.0.1"]))
-    env |= {"no_proxy": direct, "NO_PROXY": direct, "PYTHONUNBUFFERED": "1"}
-    if sandboxed:
-        # Python would look for `pip install --user` packages under the new HOME.
-        env |= {"HOME": WORK, "TMPDIR": WORK, "PYTHONUSERBASE": site.getuserbase()}
-    if sandboxed and not network:
-        # Each new HTTP client parses a whole file of authorities, at more CPU than the rest of a short rollout.
-        # Given only a folder, it reads one when a server calls for it, and no TLS server is in reach.
-        env.pop("SSL_CERT_FILE", None)
-        env.setdefault("SSL_CERT_DIR", "/etc/ssl/certs")
-    return env
+            yield ForkClient(config, parent, ours, sandboxed=bool(sandbox))

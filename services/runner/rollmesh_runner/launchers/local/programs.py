@@ -31,6 +31,7 @@ class Python:
     installation: tuple[Path, ...]
     libraries: tuple[Path, ...]
     """What it imports from outside its installation, such as editable packages."""
+    import_folders: tuple[Path, ...]
 
 
 def activation(config: Config) -> dict[str, str]:
@@ -38,7 +39,7 @@ def activation(config: Config) -> dict[str, str]:
     command = config.agent.command
     if config.agent.python:
         folder = _folder_of(agent_python(config), config)
-    elif command and _is_python(command[0]):
+    elif command and is_python(command[0]):
         folder = _folder_of(find_program(command[0], "agent.command", config), config)
     else:
         return {"PATH": _search_path()}
@@ -64,8 +65,8 @@ def pythons(config: Config) -> list[Python]:
     programs = [agent_python(config)]
     if command := config.agent.command:
         program = find_program(command[0], "agent.command", config)
-        programs += [sys.executable, *([program] if _is_python(program) else [])]
-    return [_inspected(program, config) for program in dict.fromkeys(programs)]
+        programs += [sys.executable, *([program] if is_python(program) else [])]
+    return [inspected(program, config) for program in dict.fromkeys(programs)]
 
 
 @functools.cache
@@ -79,7 +80,7 @@ def inspect_python(program: str, folder: Path, import_path: str) -> Python:
         raise UsageError(f"agent: {program} {describe_exit(done.returncode)}, and is not a working Python") from None
     installation = [Path(executable), *(part for prefix in prefixes for part in _whole_or_parts(Path(prefix)))]
     libraries = [path for path in map(folder.joinpath, imports) if not any(map(path.is_relative_to, prefixes))]
-    return Python(executable, tuple(installation), tuple(libraries))
+    return Python(executable, tuple(installation), tuple(libraries), tuple(map(folder.joinpath, imports)))
 
 
 def files_of_program(program: Path) -> list[Path]:
@@ -94,17 +95,17 @@ def _search_path(*first: Path) -> str:
     return os.pathsep.join([*map(str, first), str(Path(sys.executable).parent), *os.get_exec_path()])
 
 
-def _is_python(program: str) -> bool:
+def is_python(program: str) -> bool:
     return Path(program).name.startswith("python")
 
 
-def _inspected(program: str, config: Config) -> Python:
+def inspected(program: str, config: Config) -> Python:
     import_path = config.agent.env.get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))
     return inspect_python(program, config.project, import_path)
 
 
 def _folder_of(python: str, config: Config) -> Path:
-    return Path(_inspected(python, config).executable).parent
+    return Path(inspected(python, config).executable).parent
 
 
 def _whole_or_parts(prefix: Path) -> list[Path]:

@@ -6,9 +6,11 @@ import json
 import os
 import signal
 import socket
+import time
 from typing import Any
 
 from rollmesh.runtime import reaper
+from rollmesh.runtime.process_tree import LOOK_SECONDS, TreeLimits
 from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_runner.launchers.local.sandbox import forwarder
 from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, Namespaces
@@ -19,7 +21,8 @@ _CONFINED = b"\0"
 def keep(plan: dict[str, Any], sandbox: Namespaces | None, control: int, *outputs: int) -> None:
     """Start the agent, wait until it or the runner is gone, and end what is left.
 
-    The runner is told when to start the clock, and then the exit status, or else why there could be no sandbox.
+    The runner is told when to start the clock, and then the exit status, the limit that the agent has passed, or
+    why there could be no sandbox.
     """
     with open(control, "rb", closefd=False) as stream:
         order = json.loads(stream.readline() or "null")
@@ -27,14 +30,17 @@ def keep(plan: dict[str, Any], sandbox: Namespaces | None, control: int, *output
         return
     os.write(control, b"\n")
     try:
-        agent = _fork_confined(sandbox, order) if sandbox else reaper.fork_watched()
+        agent = _fork_confined(sandbox, order, plan["ports"]) if sandbox else reaper.fork_watched()
     except OSError as error:
         os.write(control, f"{json.dumps(str(error))}\n".encode())
         return
     if agent == 0:
         os.close(control)
+        if sandbox:
+            TreeLimits(*plan["limits"]).hold_this_process()
         _be_the_agent(plan, order, *outputs)
-    os.write(control, b"%d\n" % (_watch_namespace if sandbox else reaper.watch)(agent, control))
+    ending = _watch_namespace(agent, control, TreeLimits(*plan["limits"])) if sandbox else reaper.watch(agent, control)
+    os.write(control, f"{json.dumps(ending)}\n".encode())
 
 
 def _be_the_agent(plan: dict[str, Any], order: dict[str, Any], stdout: int, stderr: int, result: int) -> None:
@@ -46,10 +52,10 @@ def _be_the_agent(plan: dict[str, Any], order: dict[str, Any], stdout: int, stde
     os.environ.update(order["env"])
     if plan["command"]:
         reaper.become(plan["command"])
-    python_agent.run(plan["entry"], order["env"]["ROLLMESH_TASK_FILE"], order["load_only"], result)
+    python_agent.run(plan["entry"], order["env"]["ROLLMESH_TASK_FILE"], order["load_only"], result, os.getcwd())
 
 
-def _fork_confined(sandbox: Namespaces, order: dict[str, Any]) -> int:
+def _fork_confined(sandbox: Namespaces, order: dict[str, Any], ports: list[int]) -> int:
     """Fork as `os.fork` does. It returns, on either side, only once the child is confined."""
     proc = sandbox.furnish()
     with open(TASK_FILE, "wb") as task_file:
@@ -60,11 +66,11 @@ def _fork_confined(sandbox: Namespaces, order: dict[str, Any]) -> int:
     with ours, theirs:
         if (agent := os.fork()) == 0:
             signal.signal(signal.SIGINT, handler)
-            _confine(sandbox, proc, order["port"], theirs)
+            _confine(sandbox, proc, ports, theirs)
             return 0
         os.close(proc)
         theirs.close()
-        said, listeners, _, _ = socket.recv_fds(ours, 4096, 1)
+        said, listeners, _, _ = socket.recv_fds(ours, 4096, len(ports))
     if said != _CONFINED:
         raise OSError(said.decode() or "the agent's process was killed as it started")
     for listener in listeners:
@@ -72,11 +78,11 @@ def _fork_confined(sandbox: Namespaces, order: dict[str, Any]) -> int:
     return agent
 
 
-def _confine(sandbox: Namespaces, proc: int, port: int | None, reaper: socket.socket) -> None:
+def _confine(sandbox: Namespaces, proc: int, ports: list[int], reaper: socket.socket) -> None:
     try:
         os.setsid()
         sandbox.confine(proc)
-        listeners = [forwarder.listen(port)] if port and not sandbox.network else []
+        listeners = [] if sandbox.network else [forwarder.listen(port) for port in ports]
         socket.send_fds(reaper, [_CONFINED], [listener.fileno() for listener in listeners])
         for listener in listeners:
             listener.close()
@@ -85,16 +91,26 @@ def _confine(sandbox: Namespaces, proc: int, port: int | None, reaper: socket.so
         os._exit(1)
 
 
-def _watch_namespace(agent: int, lifeline: int) -> int:
+def _watch_namespace(agent: int, lifeline: int, limits: TreeLimits) -> int | tuple[str, str]:
     """As `reaper.watch`, for the first process of a PID namespace, which can kill all the others in one step."""
     _thread.start_new_thread(_kill_on_hang_up, (lifeline,))
+    broken: list[tuple[str, str]] = []
+    if any(limits):
+        _thread.start_new_thread(_kill_past_a_limit, (limits, broken))
     while (ended := os.wait())[0] != agent:
         pass
     _kill_the_others()
     with contextlib.suppress(ChildProcessError):
         while True:
             os.wait()
-    return os.waitstatus_to_exitcode(ended[1])
+    return broken[0] if broken else os.waitstatus_to_exitcode(ended[1])
+
+
+def _kill_past_a_limit(limits: TreeLimits, broken: list[tuple[str, str]]) -> None:
+    while not (found := limits.broken()):
+        time.sleep(LOOK_SECONDS)
+    broken.append(found)
+    _kill_the_others()
 
 
 def _kill_on_hang_up(lifeline: int) -> None:

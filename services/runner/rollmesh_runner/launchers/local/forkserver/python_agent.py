@@ -16,13 +16,13 @@ from typing import Any, NoReturn
 from rollmesh.entry import load_entry
 
 
-def run(entry: str, task_file: str, load_only: bool, result: int) -> NoReturn:
+def run(entry: str, task_file: str, load_only: bool, result: int, project: str) -> NoReturn:
     """Be the agent's process from here on."""
     sys.argv = [entry]
     _reseed()
     status, answer = 0, "{}"
     try:
-        output = _call(load_entry(entry, Path.cwd()), json.loads(Path(task_file).read_bytes()), load_only)
+        output = _call(load_entry(entry, Path(project)), json.loads(Path(task_file).read_bytes()), load_only)
         answer = json.dumps({"output": output}, default=_plain, ensure_ascii=False, separators=(",", ":"))
     except SystemExit as stop:
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
@@ -30,7 +30,7 @@ def run(entry: str, task_file: str, load_only: bool, result: int) -> NoReturn:
             print(stop.code, file=sys.stderr)
     except BaseException as error:
         traceback.print_exc()
-        status, answer = 1, json.dumps({"error": _describe(error)})
+        status, answer = 1, json.dumps({"error": _describe(error, project)})
     # Python spells half of a surrogate pair as JSON does.
     with open(result, "w", encoding="utf-8", errors="backslashreplace") as stream:
         stream.write(answer)
@@ -86,12 +86,12 @@ def _plain(value: Any) -> Any:
     return str(value)
 
 
-def _describe(error: BaseException) -> str:
+def _describe(error: BaseException, project: str) -> str:
     """The exception, and the line of the project's own code that it came from."""
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if frame.filename.startswith(os.getcwd() + os.sep)]
+    own = [frame for frame in frames if frame.filename.startswith(project + os.sep)]
     own = [frame for frame in own if "site-packages" not in frame.filename and frame.filename != __file__]
-    place = f" ({os.path.relpath(own[-1].filename)} line {own[-1].lineno})" if own else ""
+    place = f" ({os.path.relpath(own[-1].filename, project)} line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}"[:1500] + place
 
 

@@ -11,10 +11,16 @@ from typing import Any
 
 from rollmesh.config import Config
 from rollmesh.errors import UsageError
+from rollmesh.executor.borrowed import running_module
 from rollmesh_runner.launchers.local.programs import inspect_python, pythons
 from rollmesh_runner.launchers.local.sandbox import namespaces
-from rollmesh_runner.launchers.local.sandbox.mounts import View, bare_view, data_and_runs, project_view
-from rollmesh_runner.launchers.local.sandbox.policy_tokenizer import hub_variables
+from rollmesh_runner.launchers.local.sandbox.mounts import (
+    OUR_IMPORT_FOLDERS,
+    View,
+    bare_view,
+    data_and_runs,
+    project_view,
+)
 
 # The capabilities count only inside the new user namespace. They make each attempt's own, and no agent keeps them.
 _NAMESPACES = "--unshare-user --unshare-pid --unshare-ipc --as-pid-1 --die-with-parent --cap-add ALL"
@@ -27,8 +33,6 @@ class Sandbox:
     """The command that starts the agent's Python inside."""
     plan: dict[str, Any]
     """What `namespaces.Namespaces` is made from."""
-    variables: dict[str, str]
-    """What tells libraries where the files are that it shows them."""
 
 
 def describe_sandbox(config: Config) -> str:
@@ -37,6 +41,7 @@ def describe_sandbox(config: Config) -> str:
         return f"none ({reason}), so agents can read the data and all else that you can"
     settings = config.sandbox
     reach = "this machine's network" if settings.network else "no network"
+    reach += f" but {', '.join(settings.allowed_hosts)}" if settings.allowed_hosts and not settings.network else ""
     writable = f", may write to {', '.join(map(str, settings.writable))}" if settings.writable else ""
     return f"bubblewrap (project read-only, data hidden, {reach}{writable})"
 
@@ -51,15 +56,18 @@ def why_none(config: Config) -> str | None:
 
 def plan_sandbox(config: Config, private: Sequence[Path]) -> Sandbox:
     """A sandbox for this project's agents, which hides the `private` paths too."""
+    python = [*bubblewrap(project_view(config, private), config.project), pythons(config)[0].executable]
+    return Sandbox(python, namespaces_plan(config, private))
+
+
+def namespaces_plan(config: Config, private: Sequence[Path]) -> dict[str, Any]:
     settings = config.sandbox
-    plan = {
+    return {
         "network": settings.network,
         "megabytes": settings.work_megabytes,
         "hidden": [str(path.resolve()) for path in (*data_and_runs(config), *settings.hidden, *private)],
         "runs": str(config.run.dir.resolve().parent),
     }
-    python = [*_bubblewrap(project_view(config, private), config.project), pythons(config)[0].executable]
-    return Sandbox(python, plan, hub_variables(config))
 
 
 @functools.cache
@@ -70,13 +78,14 @@ def _obstacle() -> str | None:
     if not shutil.which("bwrap"):
         return "bubblewrap is not installed"
     view = bare_view(inspect_python(sys.executable, Path("/"), ""))
-    command = [*_bubblewrap(view, Path("/")), sys.executable, "-I", "-S", namespaces.__file__]
+    trial = running_module(namespaces.__name__, [str(folder) for folder in OUR_IMPORT_FOLDERS])
+    command = [*bubblewrap(view, Path("/")), sys.executable, *trial]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     said = done.stderr.strip().rpartition("\n")[2]
     return f"this machine refuses its namespaces: {said}" if done.returncode else None
 
 
-def _bubblewrap(view: View, folder: Path) -> list[str]:
+def bubblewrap(view: View, folder: Path, options: Sequence[str] = ()) -> list[str]:
     # With --dev, a user who is not root would get a second user namespace, and lose the capabilities in the first.
     devices = [word for device in namespaces.DEVICES for word in ("--dev-bind", device, device)]
     links = [word for name, target in _LINKS.items() for word in ("--symlink", target, f"/dev/{name}")]
@@ -88,5 +97,6 @@ def _bubblewrap(view: View, folder: Path) -> list[str]:
         *devices,
         *links,
         *folders,
+        *options,
         *("--proc", "/proc", "--remount-ro", "/", "--chdir", str(folder), "--"),
     ]

@@ -19,6 +19,7 @@ from rollmesh_runner.launchers.local.sandbox.policy_tokenizer import tokenizer_p
 
 _SYSTEM = "/usr /bin /sbin /lib /lib32 /lib64 /libx32 /etc /opt /nix/store /sys/devices/system /sys/fs/cgroup"
 _OURS = (Path(rollmesh.__file__).parent, Path(__file__).parents[3])
+OUR_IMPORT_FOLDERS = tuple(dict.fromkeys(package.parent for package in _OURS))
 _VERSION_CONTROL = {".git", ".hg", ".svn", ".jj", ".dvc"}
 _LIBRARIES = {"node_modules", "site-packages", "dist-packages", "__pycache__"}
 

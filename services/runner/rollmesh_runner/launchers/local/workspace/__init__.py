@@ -1,0 +1,1 @@
+"""A sandbox with a workspace on this machine, over its own programs or an image."""

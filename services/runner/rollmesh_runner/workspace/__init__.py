@@ -1,0 +1,1 @@
+"""An attempt with a workspace, on any launcher: setup, the agent, and then the verifier."""

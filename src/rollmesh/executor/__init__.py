@@ -1,0 +1,1 @@
+"""Runs commands and moves files inside an attempt's sandbox. It uses the standard library alone."""

@@ -1,0 +1,154 @@
+"""Starting a command in the sandbox, and seeing it to its end."""
+
+import contextlib
+import fcntl
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from rollmesh.runtime import linux, process_tree
+from rollmesh.runtime.capture import Capture
+from rollmesh.runtime.process_tree import TreeLimits
+
+RESULT_DESCRIPTOR = 3
+"""Where a Python agent writes what it returned."""
+
+
+@dataclass(frozen=True)
+class Confinement:
+    root: str = "/"
+    network: int | None = None
+    """The namespace of a command that has no network."""
+    capabilities: Sequence[str] | None = ()
+    """Those that root keeps. None where there is no sandbox, and so nothing to give up."""
+    limits: TreeLimits = TreeLimits()  # noqa: RUF009
+
+    def enter_root(self) -> None:
+        if self.root != "/":
+            os.chroot(self.root)
+        os.chdir("/")
+
+
+class Commands:
+    """Pipes stay open and are drained after their command has ended, since a server that it left may write on."""
+
+    def __init__(self, confinement: Confinement) -> None:
+        self._confinement = confinement
+        self._pipes: dict[int, list[Capture]] = {}
+        self._ended: dict[int, int] = {}
+        self._spared: set[tuple[int, int]] = set()
+        self._broken: tuple[str, str] | None = None
+        self._next_look = 0.0
+
+    def spare_running(self) -> None:
+        process_tree.reap()
+        self._spared = {one[:2] for one in process_tree.descendants()}
+
+    def end_the_rest(self) -> None:
+        process_tree.end_descendants(self._spared)
+
+    def idle(self, requests: int, seconds: float = process_tree.LOOK_SECONDS) -> bool:
+        """Tend the running processes for a moment. Returns whether a request has come."""
+        poll = select.poll()
+        for descriptor in (requests, *self._pipes):
+            poll.register(descriptor, select.POLLIN)
+        ready = {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
+        for pipe in ready - {requests}:
+            self._drain(pipe)
+        self._ended |= process_tree.reap()
+        if time.monotonic() >= self._next_look:
+            if broken := self._confinement.limits.broken():
+                self._broken = broken
+                process_tree.end_descendants()
+            self._next_look = time.monotonic() + process_tree.LOOK_SECONDS
+        return requests in ready
+
+    def run(self, order: dict[str, Any], stdin: bytes, requests: int, on_request: Callable[[], None]) -> dict[str, Any]:
+        """Any request that comes meanwhile is an interrupt."""
+        log, printed, returned = (Capture(order[f"{name}_bytes"]) for name in ("log", "printed", "returned"))
+        self._ended, self._broken = {}, None
+        pid, pipes = self._start(order, stdin, [[log, printed], [log], [returned]])
+        deadline, interrupted = time.monotonic() + (order["seconds"] or float("inf")), False
+        while not (order["background"] or interrupted or self._broken or pid in self._ended):
+            is_open = any(pipe in self._pipes for pipe in pipes)
+            if interrupted := self.idle(requests, process_tree.LOOK_SECONDS if is_open else 0.002):
+                on_request()
+            interrupted |= time.monotonic() >= deadline
+        if timed_out := interrupted and pid not in self._ended:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+        for pipe in pipes:
+            if pipe in self._pipes and self._drain(pipe):
+                self._pipes[pipe] = []
+        outputs = {"log": log, "printed": printed, "returned": returned}
+        return {
+            "status": self._ended.get(pid, -signal.SIGKILL),
+            "timed_out": timed_out,
+            "broken_limit": self._broken,
+            "cut_short": [name for name, capture in outputs.items() if capture.dropped],
+            **{name: capture.text() for name, capture in outputs.items()},
+        }
+
+    def _drain(self, pipe: int) -> bool:
+        """One read empties a pipe. Returns whether it is still open."""
+        try:
+            data = os.read(pipe, 1 << 20)
+        except BlockingIOError:
+            return True
+        for capture in self._pipes[pipe]:
+            capture.add(data)
+        if not data:
+            os.close(pipe)
+            del self._pipes[pipe]
+        return bool(data)
+
+    def _start(self, order: dict[str, Any], stdin: bytes, captures: list[list[Capture]]) -> tuple[int, list[int]]:
+        pipes = [os.pipe() for _ in captures]
+        with open(os.memfd_create("stdin"), "w+b") as given:
+            given.write(stdin)
+            given.seek(0)
+            if (pid := os.fork()) == 0:
+                self._become(order, [given.fileno(), *(write for _, write in pipes)])
+        for (read, write), its_captures in zip(pipes, captures, strict=True):
+            os.close(write)
+            os.set_blocking(read, False)
+            self._pipes[read] = its_captures
+        return pid, [read for read, _ in pipes]
+
+    def _become(self, order: dict[str, Any], descriptors: list[int]) -> NoReturn:
+        confinement, command = self._confinement, order["command"]
+        try:
+            os.setsid()
+            if confinement.network is not None and not order["network"]:
+                linux.call("setns", confinement.network, linux.NEW_NETWORK)
+            moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 10) for descriptor in descriptors]
+            for number, descriptor in enumerate(moved[: RESULT_DESCRIPTOR + bool(order["returned_bytes"])]):
+                os.dup2(descriptor, number)
+                # So that /dev/stdout can be opened by any user.
+                os.fchmod(number, 0o666)
+            confinement.enter_root()
+            confinement.limits.hold_this_process()
+            if confinement.capabilities is not None:
+                linux.drop_privileges(confinement.capabilities, order["user"])
+            os.chdir(order["folder"])
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(number, signal.SIG_DFL)
+            _execute(command, order["env"])
+        except (OSError, ValueError) as error:
+            os.write(2, f"{command[0]} could not be started: {error}\n".encode(errors="replace"))
+        finally:
+            os._exit(127)
+
+
+def _execute(command: list[str], env: dict[str, str]) -> None:
+    try:
+        os.execvpe(command[0], command, env)
+    except OSError as error:
+        if error.strerror != "Exec format error":
+            raise
+        # As a shell does with a script that has no first line to name its interpreter.
+        os.execvpe("bash", ["bash", *command], env)

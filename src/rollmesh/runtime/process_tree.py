@@ -1,0 +1,107 @@
+"""The processes below this one: what they use, and ending them. It uses the standard library alone."""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from typing import NamedTuple
+
+LOOK_SECONDS = 0.02
+"""How often the limits are checked. What a fork bomb makes meanwhile is the most that it overshoots by."""
+_MEGABYTE = 1 << 20
+_PAGE = resource.getpagesize()
+
+
+class Descendant(NamedTuple):
+    pid: int
+    started: int
+    threads: int
+    resident_bytes: int
+
+
+class TreeLimits(NamedTuple):
+    memory_megabytes: int | None = None
+    max_processes: int | None = None
+
+    def hold_this_process(self) -> None:
+        """Have the kernel refuse a fork past the limit, as it does for any user but root."""
+        if self.max_processes:
+            # The count takes in the processes that watch over the attempt.
+            most = self.max_processes + 32
+            with contextlib.suppress(ValueError):  # the limit is lower already
+                resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+
+    def broken(self) -> tuple[str, str] | None:
+        """The cause and its sentence, if the processes below this one are over a limit."""
+        found = descendants() if any(self) else []
+        if self.max_processes and sum(one.threads for one in found) > self.max_processes:
+            return "too_many_processes", f"it had more than {self.max_processes:,} processes and threads"
+        most = (self.memory_megabytes or 0) * _MEGABYTE
+        # Resident sizes count a shared page once for each process, but are far cheaper to read.
+        if most and sum(one.resident_bytes for one in found) > most and sum(map(_own_share, found)) > most:
+            return "out_of_memory", f"it used more than {self.memory_megabytes:,} MB of memory"
+        return None
+
+
+def descendants() -> list[Descendant]:
+    children = defaultdict(list)
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as stat:
+            fields = stat.read(4096).rpartition(b")")[2].split()
+            children[int(fields[1])].append(
+                Descendant(int(name), int(fields[19]), int(fields[17]), int(fields[21]) * _PAGE)
+            )
+    found = children.pop(os.getpid(), [])
+    for one in found:
+        found += children.pop(one.pid, [])
+    return found
+
+
+def end_descendants(spared: Collection[tuple[int, int]] = ()) -> None:
+    """Return once they are all gone, but for those with a spared ID and start time."""
+    # The first process of a PID namespace can signal all the others in one step, which no fork outruns.
+    if os.getpid() == 1:
+        _signal(-1, signal.SIGSTOP if spared else signal.SIGKILL)
+    parents = {pid for pid, _ in spared}
+    while doomed := [one.pid for one in descendants() if one[:2] not in spared and not _is_left_to(parents, one.pid)]:
+        for pid in doomed:
+            _signal(pid, signal.SIGKILL)
+        time.sleep(0.001)
+        reap()
+    if os.getpid() == 1 and spared:
+        _signal(-1, signal.SIGCONT)
+
+
+def reap() -> dict[int, int]:
+    """The exit status of each child that has ended, or minus the signal that ended it."""
+    ended = {}
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def _is_left_to(parents: Collection[int], pid: int) -> bool:
+    """Whether it is dead, and waits only for one of these to collect it."""
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
+        fields = stat.read().rpartition(b")")[2].split()
+        return fields[0] == b"Z" and fields[17] == b"1" and int(fields[1]) in parents
+    return False
+
+
+def _own_share(process: Descendant) -> int:
+    try:
+        with open(f"/proc/{process.pid}/smaps_rollup", "rb") as sizes:
+            return 1024 * sum(int(line.split()[1]) for line in sizes if line.startswith(b"Pss:"))
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    except OSError:
+        return process.resident_bytes
+
+
+def _signal(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, number)

@@ -1,0 +1,1 @@
+"""What an attempt with a workspace is to do, from the config and a task. The runner carries it out."""
