@@ -1,0 +1,2 @@
+#!/bin/bash
+cp archive.txt summary.txt

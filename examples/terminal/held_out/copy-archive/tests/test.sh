@@ -1,0 +1,5 @@
+#!/bin/bash
+holds() { [ "$(cat "$1")" = "The $2 file." ]; }
+
+if holds README other && holds archive.txt archive && holds summary.txt archive; then reward=1; else reward=0; fi
+echo $reward > /logs/verifier/reward.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+cp letter.txt contacts.txt

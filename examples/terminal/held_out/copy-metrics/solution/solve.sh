@@ -1,0 +1,2 @@
+#!/bin/bash
+cp metrics.txt journal.txt

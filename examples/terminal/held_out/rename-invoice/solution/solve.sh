@@ -1,0 +1,2 @@
+#!/bin/bash
+mv invoice.txt letter.txt

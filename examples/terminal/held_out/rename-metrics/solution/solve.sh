@@ -1,0 +1,2 @@
+#!/bin/bash
+mv metrics.txt journal.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+mv recipes.txt archive.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+cp backup.txt build.txt

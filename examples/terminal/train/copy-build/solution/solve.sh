@@ -1,0 +1,2 @@
+#!/bin/bash
+cp build.txt cache.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+cp cache.txt server.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+cp photos.txt backup.txt

@@ -1,0 +1,2 @@
+#!/bin/bash
+mv cache.txt server.txt

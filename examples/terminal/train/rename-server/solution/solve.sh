@@ -1,0 +1,2 @@
+#!/bin/bash
+mv server.txt notes.txt
