@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest
 
-.PHONY: install demo test check test-slow test-compat test-remote test-gpu-stack test-cuda test-cluster bench stubs docs surface release
+.PHONY: install demo test check test-slow test-compat test-remote test-agents test-gpu-stack test-cuda test-cluster bench stubs docs surface release
 
 install: .venv/installed
 
@@ -45,6 +45,9 @@ test-compat: .venv/installed-dev
 
 test-remote: .venv/installed-dev
 	$(PYTEST) tests/remote
+
+test-agents: .venv/installed-dev
+	$(PYTEST) tests/agents
 
 test-gpu-stack:
 	PYTHON=$(PYTHON) scripts/test-gpu-stack

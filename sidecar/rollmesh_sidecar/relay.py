@@ -11,6 +11,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
 from rollmesh.rpc.client import RefusalError, bearer, persist
 from rollmesh.rpc.credentials import AttemptClaims, Role
+from rollmesh.rpc.health import until_it_answers
 from rollmesh.rpc.server import Context
 from rollmesh.telemetry import spans
 from rollmesh.v1 import sidecar_pb2
@@ -27,6 +28,7 @@ _HOLD_SECONDS = 0.25
 class Relay:
     def __init__(self, settings: SidecarSettings, scheduler: grpc.aio.Channel) -> None:
         self._settings = settings
+        self._scheduler = scheduler
         self._intake: Any = TraceServiceStub(scheduler)
         self._held = spans.ExportRequest()
         self._sending: set[asyncio.Task[Any]] = set()
@@ -70,6 +72,7 @@ class Relay:
         if request.to_gateway:
             with contextlib.suppress(OSError):
                 await self._get("/v1/models")
+            await until_it_answers(self._scheduler)
         return sidecar_pb2.PingResponse()
 
     async def flush(self) -> None:

@@ -1,5 +1,7 @@
+import contextlib
 import time
 
+import psutil
 import pytest
 
 from rollmesh import Client
@@ -17,11 +19,16 @@ def namespaces():
 
 
 def lose_envoys_connection(folder):
-    """Only that one, as when a firewall forgets it, so the runner sees nothing wrong with the gateway."""
+    """Only that one, as when a firewall forgets it, so the runner's own connection to the gateway is sound."""
     inference = {"engine": "dummy", "dummy": {"replies": ["x" * 19], "seconds_per_token": 0.1}}
     shape = {"steps": 1, "tasks_per_step": 1, "group_size": 2}
     project = Project(folder, inference=inference, train=shape, data={"train": "train.jsonl"})
-    project.write("agent.py", "from sdk import chat\n\ndef run(task):\n    return chat('hello', max_tokens=20)\n")
+    agent = "import ctypes\nfrom sdk import chat\n\ndef run(task):\n    ctypes.CDLL(None).prctl(15, b'calling')\n"
+    project.write("agent.py", agent + "    return chat('hello', max_tokens=20)\n")
+
+    def an_agent_calls():
+        with contextlib.suppress(psutil.Error):
+            return any(process.name() == "calling" for process in project.processes())
 
     def connection():
         envoy = project.service("envoy")
@@ -29,7 +36,8 @@ def lose_envoys_connection(folder):
         return next((one for one in found if one.raddr and one.raddr.port == gateway_port(project)), None)
 
     with project.training("agent.timeout=6") as supervisor:
-        port = wait_until(connection, "a call").laddr.port
+        wait_until(an_agent_calls, "a call")
+        port = wait_until(connection, "Envoy's connection").laddr.port
         with isolation.packets_dropped(port):
             assert supervisor.wait(120) == 0, project.printed + project.logs()
     with Client(project.run) as client:

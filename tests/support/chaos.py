@@ -61,6 +61,7 @@ class Chaos:
         self._dice = random.Random(seed)
         self._postgres = server
         self._stack = contextlib.ExitStack()
+        self._timeline = []
         self.history = History()
         self.project = Project(
             folder,
@@ -85,6 +86,7 @@ class Chaos:
                     self._wait_for_a_step()
                 time.sleep(self._dice.random() * 0.7)
                 self._observe()
+                self._timeline.append((time.time(), fault))
                 self._inflict(fault)
                 self.history.faults[fault] += 1
             self._wait_for_a_step()
@@ -173,4 +175,8 @@ class Chaos:
         with Client(project.run) as client:
             history.rollouts = list(client.rollouts())
             history.calls = Counter(record.rollout_id for record in client.tokens())
+            for failed in (one for one in history.rollouts if one.fault == "agent"):
+                ended = client.rollout(failed.id).history[-1].end_time
+                before = [f"{fault} {ended - when:.1f} s before" for when, fault in self._timeline if when < ended]
+                history.faults_before[failed.id] = ", ".join(before[-3:])
         return history

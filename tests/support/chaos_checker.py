@@ -20,6 +20,8 @@ class History:
     faults: Counter = field(default_factory=Counter)
     killed_agents: Counter = field(default_factory=Counter)
     """By task. The chaos's agent never fails by itself, so no other may be blamed."""
+    faults_before: dict = field(default_factory=dict)
+    """By rollout that failed, the last few faults, in words."""
     processes_left: list = field(default_factory=list)
 
 
@@ -46,7 +48,8 @@ def _innocents_blamed(history):
         if "SIGKILL" in rollout.error and killed[rollout.task_index]:
             killed[rollout.task_index] -= 1
         else:
-            found.append(f"{rollout.id} was blamed on an innocent agent: {rollout.cause}: {rollout.error}")
+            after = f" ({faults})" if (faults := history.faults_before.get(rollout.id)) else ""
+            found.append(f"{rollout.id} was blamed on an innocent agent: {rollout.cause}: {rollout.error}{after}")
     return found
 
 

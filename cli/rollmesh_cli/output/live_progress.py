@@ -47,7 +47,7 @@ class LiveProgress:
         engine, backend = config.inference.engine, config.learner.backend
         rows = [
             ("Model", f"{config.model.name} (engine {engine}{f', back end {backend}' if training else ''})"),
-            ("Agent", config.agent.entry or " ".join(config.agent.command or [])),
+            ("Agent", str(config.agent)),
             *([("Sandbox", describe_sandbox(config))] if config.runner.kind == "local" else []),
             ("Tasks", ", ".join(f"{len(tasks):,} {name}" for name, tasks in splits.items())),
             ("Services", ", ".join(f"{name} {address}" for name, address in addresses.items())),

@@ -74,7 +74,7 @@ async def serve(options: Options) -> None:
 async def _run(config: Config, trainer: Trainer | None, rollout_log: RolloutLog, display: LiveProgress) -> None:
     if config.runner.kind == "kubernetes":
         raise UsageError("runner.kind: `serve` runs agents on this machine, and not in pods. Add runner.kind=remote.")
-    agent = config.agent.entry or " ".join(config.agent.command or [])
+    agent = str(config.agent)
     display.line(
         table([("Agent", agent), ("Sandbox", describe_sandbox(config)), ("At once", config.runner.concurrency)])
     )

@@ -35,7 +35,10 @@ class MeshWatch:
 
     async def run(self) -> None:
         gateway = self.outages.watch("the gateway", lambda: until_it_answers(self._gateway))
-        await first_of(gateway, self.outages.watch("the sidecar or Envoy", lambda: self.ping_sidecar(False)))
+        sidecar = self.outages.watch("the sidecar or Envoy", lambda: self.ping_sidecar(False))
+        # After a fault, the connections that agents use may take far longer to recover than the runner's own.
+        beyond = self.outages.watch("the sidecar's connection to a service", lambda: self.ping_sidecar(True))
+        await first_of(gateway, sidecar, beyond)
 
 
 class AgentClock:

@@ -40,3 +40,6 @@ class AgentConfig(Section):
         if ways > 1 or not (ways or self.job_template):
             raise ValueError("give exactly one of `entry`, `command` and `harness`")
         return self
+
+    def __str__(self) -> str:
+        return self.harness or self.entry or " ".join(self.command or []) or str(self.job_template)

@@ -58,7 +58,9 @@ class PingRequest(_message.Message):
 
     TO_GATEWAY_FIELD_NUMBER: _builtins.int
     to_gateway: _builtins.bool
-    """Also wait for an answer over Envoy's own connection to the gateway, or for that connection to break."""
+    """Also wait for an answer over Envoy's own connection to the gateway, or for that connection to break, and for
+    one over the sidecar's own to the scheduler.
+    """
     def __init__(
         self,
         *,
