@@ -68,6 +68,7 @@ bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.long_conversation
 	$(BIN)/python -m benchmarks.learner_memory
+	$(BIN)/python -m benchmarks.workspace_start
 	$(BIN)/python -m benchmarks.demo
 	$(BIN)/python -m benchmarks.asynchronous
 	$(BIN)/python -m benchmarks.load

@@ -22,11 +22,13 @@ class Site:
     peer_host: str
     peer_ip: str
 
-    @contextlib.asynccontextmanager
-    async def launcher(self, agent, name=None, mesh=None, **settings):
+    def launcher(self, agent, name=None, mesh=None, **settings):
         pods = pod_settings() | {"namespace": self.namespace.name} | settings
         sections = {"agent": {"image": agent_image()} | agent, "runner": {"kubernetes": pods}, "mesh": mesh or {}}
-        config = Config.model_validate({"model": {"name": "none"}, "data": {}, **sections})
+        return self.launcher_for(Config.model_validate({"model": {"name": "none"}, "data": {}, **sections}), name)
+
+    @contextlib.asynccontextmanager
+    async def launcher_for(self, config, name=None):
         peer = Peer(f"{self.peer_host}:7100")
         async with kubernetes_launcher(config, peer, peer, name or secrets.token_hex(4)) as launcher:
             watch = asyncio.create_task(launcher.watch())

@@ -22,11 +22,12 @@ def python_environment(requirements: Path) -> Path:
     return folder / "bin/python"
 
 
-def node_modules(package: Path) -> Path:
+def node_modules(package: Path, run_scripts: bool = False) -> Path:
     folder = _folder_for(package)
     if not (folder / "ready").exists():
         shutil.copy(package, folder)
-        _run("npm", "install", "--prefix", folder, "--ignore-scripts", "--no-package-lock", "--no-audit", "--no-fund")
+        scripts = [] if run_scripts else ["--ignore-scripts"]
+        _run("npm", "install", "--prefix", folder, *scripts, "--no-package-lock", "--no-audit", "--no-fund")
         (folder / "ready").touch()
     return folder / "node_modules"
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import select
 import signal
@@ -12,8 +13,9 @@ from typing import Any, NoReturn
 
 from rollmesh.runtime import linux, process_tree
 from rollmesh.runtime.capture import Capture
-from rollmesh.runtime.process_tree import TreeLimits
+from rollmesh.runtime.process_tree import LimitWatch, TreeLimits
 
+_LONGEST_SLEEP = 3600
 RESULT_DESCRIPTOR = 3
 """Where a Python agent writes what it returned."""
 
@@ -42,7 +44,11 @@ class Commands:
         self._ended: dict[int, int] = {}
         self._spared: set[tuple[int, int]] = set()
         self._broken: tuple[str, str] | None = None
-        self._next_look = 0.0
+        self._watch = LimitWatch(confinement.limits)
+        self._next_look = math.inf
+        self._woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
 
     def spare_running(self) -> None:
         process_tree.reap()
@@ -51,31 +57,34 @@ class Commands:
     def end_the_rest(self) -> None:
         process_tree.end_descendants(self._spared)
 
-    def idle(self, requests: int, seconds: float = process_tree.LOOK_SECONDS) -> bool:
-        """Tend the running processes for a moment. Returns whether a request has come."""
+    def idle(self, requests: int, until: float = math.inf) -> bool:
+        """Tend the running processes until something happens. Returns whether a request has come."""
         poll = select.poll()
-        for descriptor in (requests, *self._pipes):
+        for descriptor in (requests, self._woken, *self._pipes):
             poll.register(descriptor, select.POLLIN)
-        ready = {descriptor for descriptor, _ in poll.poll(seconds * 1000)}
-        for pipe in ready - {requests}:
+        seconds = min(until, self._next_look, time.monotonic() + _LONGEST_SLEEP) - time.monotonic()
+        ready = {descriptor for descriptor, _ in poll.poll(max(seconds, 0) * 1000)}
+        if self._woken in ready:
+            os.read(self._woken, 1 << 16)
+        for pipe in ready & self._pipes.keys():
             self._drain(pipe)
         self._ended |= process_tree.reap()
         if time.monotonic() >= self._next_look:
-            if broken := self._confinement.limits.broken():
+            if broken := self._watch.look():
                 self._broken = broken
                 process_tree.end_descendants()
-            self._next_look = time.monotonic() + process_tree.LOOK_SECONDS
+            self._next_look = time.monotonic() + self._watch.pause
         return requests in ready
 
     def run(self, order: dict[str, Any], stdin: bytes, requests: int, on_request: Callable[[], None]) -> dict[str, Any]:
         """Any request that comes meanwhile is an interrupt."""
         log, printed, returned = (Capture(order[f"{name}_bytes"]) for name in ("log", "printed", "returned"))
         self._ended, self._broken = {}, None
+        self._next_look = 0.0 if any(self._confinement.limits) else math.inf
         pid, pipes = self._start(order, stdin, [[log, printed], [log], [returned]])
-        deadline, interrupted = time.monotonic() + (order["seconds"] or float("inf")), False
+        deadline, interrupted = time.monotonic() + (order["seconds"] or math.inf), False
         while not (order["background"] or interrupted or self._broken or pid in self._ended):
-            is_open = any(pipe in self._pipes for pipe in pipes)
-            if interrupted := self.idle(requests, process_tree.LOOK_SECONDS if is_open else 0.002):
+            if interrupted := self.idle(requests, deadline):
                 on_request()
             interrupted |= time.monotonic() >= deadline
         if timed_out := interrupted and pid not in self._ended:

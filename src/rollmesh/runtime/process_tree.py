@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import resource
 import signal
 import time
@@ -9,8 +10,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-LOOK_SECONDS = 0.02
-"""How often the limits are checked. What a fork bomb makes meanwhile is the most that it overshoots by."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.32
+# The kernel's counts take in the processes that watch over an attempt.
+_MARGIN = 32
+_IDS_USED_ONCE, _MOST_IDS = 300, 1 << 22
 _MEGABYTE = 1 << 20
 _PAGE = resource.getpagesize()
 
@@ -29,20 +32,40 @@ class TreeLimits(NamedTuple):
     def hold_this_process(self) -> None:
         """Have the kernel refuse a fork past the limit, as it does for any user but root."""
         if self.max_processes:
-            # The count takes in the processes that watch over the attempt.
-            most = self.max_processes + 32
+            most = self.max_processes + _MARGIN
             with contextlib.suppress(ValueError):  # the limit is lower already
                 resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
-    def broken(self) -> tuple[str, str] | None:
+    def hold_this_namespace(self, proc: int) -> None:
+        """Have it refuse root's too, by leaving the PID namespace few IDs. `proc` is the namespace's, and writable."""
+        release = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+        # Before that release the setting is the whole machine's.
+        if self.max_processes and release >= (6, 14) and os.getpid() == 1:
+            setting = os.open("sys/kernel/pid_max", os.O_WRONLY, dir_fd=proc)
+            os.write(setting, b"%d" % min(self.max_processes + _MARGIN + _IDS_USED_ONCE, _MOST_IDS))
+            os.close(setting)
+
+
+class LimitWatch:
+    """Looks often while the processes are busy, and ever less often while they only wait, as for a model."""
+
+    def __init__(self, limits: TreeLimits) -> None:
+        self._limits = limits
+        self._seen: list[Descendant] = []
+        self.pause = _SHORTEST_PAUSE
+        """Seconds until the next look."""
+
+    def look(self) -> tuple[str, str] | None:
         """The cause and its sentence, if the processes below this one are over a limit."""
-        found = descendants() if any(self) else []
-        if self.max_processes and sum(one.threads for one in found) > self.max_processes:
-            return "too_many_processes", f"it had more than {self.max_processes:,} processes and threads"
-        most = (self.memory_megabytes or 0) * _MEGABYTE
+        (megabytes, most_processes), found = self._limits, descendants()
+        self.pause = min(2 * self.pause, _LONGEST_PAUSE) if found == self._seen else _SHORTEST_PAUSE
+        self._seen = found
+        if most_processes and sum(one.threads for one in found) > most_processes:
+            return "too_many_processes", f"it had more than {most_processes:,} processes and threads"
+        most = (megabytes or 0) * _MEGABYTE
         # Resident sizes count a shared page once for each process, but are far cheaper to read.
         if most and sum(one.resident_bytes for one in found) > most and sum(map(_own_share, found)) > most:
-            return "out_of_memory", f"it used more than {self.memory_megabytes:,} MB of memory"
+            return "out_of_memory", f"it used more than {megabytes:,} MB of memory"
         return None
 
 

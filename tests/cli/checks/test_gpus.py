@@ -25,6 +25,7 @@ RECIPE_GPUS = {
     ONE: (["0"], ["0"]),
     FOUR: (ALL_FOUR, ALL_FOUR),
     LARGE: (ALL_FOUR, ALL_FOUR),
+    "coding-qwen3-4b-4xa100.yaml": (ALL_FOUR, ALL_FOUR),
     "qwen3-4b-remote-inference.yaml": ([], ALL_FOUR),
 }
 STACK = {"vllm": "0.24.0", "verl": "0.9.1"}
@@ -56,7 +57,7 @@ def test_recipe_passes_on_its_machine_and_is_refused_on_a_smaller_one(machine, c
     machine(needed, **STACK)
     assert check(recipe) == []
     assert (vllm_gpus(config), verl_gpus(config)) == RECIPE_GPUS[recipe]
-    assert (config.project / "agent.py").is_file()
+    assert (config.project / "agent.py").is_file() if config.agent.entry else config.data.train.harbor.is_dir()
     machine(needed - 1)
     with pytest.raises(UsageError, match=f"too few GPUs.* but {needed - 1} can be seen"):
         check(recipe)

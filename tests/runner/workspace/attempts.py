@@ -9,6 +9,7 @@ import yaml
 
 from rollmesh.config import load_config
 from rollmesh.datasets import open_splits
+from rollmesh_runner.launchers.agent_env import EnvTemplates
 from rollmesh_runner.launchers.base import AgentResult, AgentSpec
 from rollmesh_runner.launchers.local.sandbox.reach import Reach
 from rollmesh_runner.launchers.local.workspace.opening import LocalWorkspaces
@@ -68,7 +69,9 @@ class Played:
 
 async def play_with(opener, config, index=0):
     task = open_splits(config)["train"][index]
-    actor = partial(run_agent, config, AgentSpec("", "", task, dict(config.agent.env)), asyncio.sleep)
+    actor = partial(
+        run_agent, config, AgentSpec("", "", task, EnvTemplates(config.agent.env).render(task)), asyncio.sleep
+    )
     try:
         async with prepared(config, task, opener) as episode:
             return Played(await episode.act(actor), await episode.judge(), episode.diff)

@@ -10,7 +10,7 @@ import time
 from typing import Any
 
 from rollmesh.runtime import reaper
-from rollmesh.runtime.process_tree import LOOK_SECONDS, TreeLimits
+from rollmesh.runtime.process_tree import LimitWatch, TreeLimits
 from rollmesh_runner.launchers.local.forkserver import python_agent
 from rollmesh_runner.launchers.local.sandbox import forwarder
 from rollmesh_runner.launchers.local.sandbox.namespaces import TASK_FILE, Namespaces
@@ -24,22 +24,23 @@ def keep(plan: dict[str, Any], sandbox: Namespaces | None, control: int, *output
     The runner is told when to start the clock, and then the exit status, the limit that the agent has passed, or
     why there could be no sandbox.
     """
+    limits = TreeLimits(*plan["limits"])
     with open(control, "rb", closefd=False) as stream:
         order = json.loads(stream.readline() or "null")
     if order is None:
         return
     os.write(control, b"\n")
     try:
-        agent = _fork_confined(sandbox, order, plan["ports"]) if sandbox else reaper.fork_watched()
+        agent = _fork_confined(sandbox, order, plan["ports"], limits) if sandbox else reaper.fork_watched()
     except OSError as error:
         os.write(control, f"{json.dumps(str(error))}\n".encode())
         return
     if agent == 0:
         os.close(control)
         if sandbox:
-            TreeLimits(*plan["limits"]).hold_this_process()
+            limits.hold_this_process()
         _be_the_agent(plan, order, *outputs)
-    ending = _watch_namespace(agent, control, TreeLimits(*plan["limits"])) if sandbox else reaper.watch(agent, control)
+    ending = _watch_namespace(agent, control, limits) if sandbox else reaper.watch(agent, control)
     os.write(control, f"{json.dumps(ending)}\n".encode())
 
 
@@ -55,9 +56,10 @@ def _be_the_agent(plan: dict[str, Any], order: dict[str, Any], stdout: int, stde
     python_agent.run(plan["entry"], order["env"]["ROLLMESH_TASK_FILE"], order["load_only"], result, os.getcwd())
 
 
-def _fork_confined(sandbox: Namespaces, order: dict[str, Any], ports: list[int]) -> int:
+def _fork_confined(sandbox: Namespaces, order: dict[str, Any], ports: list[int], limits: TreeLimits) -> int:
     """Fork as `os.fork` does. It returns, on either side, only once the child is confined."""
     proc = sandbox.furnish()
+    limits.hold_this_namespace(proc)
     with open(TASK_FILE, "wb") as task_file:
         task_file.write(order["task"].encode())
     # The first process of a PID namespace gets only the signals that it handles, so now its agent can send it none.
@@ -107,8 +109,9 @@ def _watch_namespace(agent: int, lifeline: int, limits: TreeLimits) -> int | tup
 
 
 def _kill_past_a_limit(limits: TreeLimits, broken: list[tuple[str, str]]) -> None:
-    while not (found := limits.broken()):
-        time.sleep(LOOK_SECONDS)
+    watch = LimitWatch(limits)
+    while not (found := watch.look()):
+        time.sleep(watch.pause)
     broken.append(found)
     _kill_the_others()
 

@@ -94,9 +94,9 @@ def bubblewrap(view: View, folder: Path, options: Sequence[str] = ()) -> list[st
         shutil.which("bwrap") or "bwrap",
         *_NAMESPACES.split(),
         *view.mounts(),
+        *folders,
         *devices,
         *links,
-        *folders,
         *options,
         *("--proc", "/proc", "--remount-ro", "/", "--chdir", str(folder), "--"),
     ]

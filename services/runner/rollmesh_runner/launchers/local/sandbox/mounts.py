@@ -42,7 +42,10 @@ class View:
             if option != _enclosing(path, mounted):
                 mounted[path] = option
         links = dict(link for path in (*self.readable, *self.writable) if path.exists() for link in _links(path))
-        options = [word for path, option in mounted.items() for word in _mount(path, option)]
+        options = []
+        for path, option in mounted.items():
+            # Left to itself, bubblewrap makes the folders on the way for their owner alone.
+            options += ([] if _enclosing(path, mounted) else ["--dir", str(path.parent)]) + _mount(path, option)
         for link, target in links.items():
             options += [] if _enclosing(link, mounted) else ["--symlink", target, str(link)]
         covers = [path for path, option in mounted.items() if not option and path.is_dir()]

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import secrets
 import shutil
 import subprocess
 import time
@@ -101,7 +102,7 @@ class ImageStore:
         await _export(builder, image_id, folder)
         if image.context:
             # The builder's own copy would be outside the cache's limit.
-            await _call([builder, "rmi", name])
+            await _untag(builder, name)
         (folder / "files").mkdir()
         owners = "--same-owner" if os.getuid() == 0 else "--no-same-owner"
         options = [
@@ -134,14 +135,21 @@ async def _export(builder: str, image_id: str, folder: Path) -> None:
     archive = str(folder / "image.tar")
     if builder == "buildah":
         (context := folder / "context").mkdir()
-        (context / "Dockerfile").write_text(f"FROM {image_id}\n")
-        await _call([builder, "build", "--pull-never", "--output", f"type=tar,dest={archive}", str(context)], 3600)
+        # A build with no step of its own would leave its container behind.
+        (context / "Dockerfile").write_text(f"FROM {image_id}\nLABEL rollmesh.export={secrets.token_hex(8)}\n")
+        options = ["--quiet", "--pull-never", "--output", f"type=tar,dest={archive}"]
+        await _untag(builder, (await _call([builder, "build", *options, str(context)], 3600)).split()[-1])
         return
     container = (await _call([builder, "create", "--entrypoint", "none", image_id])).split()[-1]
     try:
         await _call([builder, "export", "--output", archive, container], 3600)
     finally:
         await _call([builder, "rm", "--volumes", container])
+
+
+async def _untag(builder: str, name: str) -> None:
+    with contextlib.suppress(UsageError):  # another process may be using it
+        await _call([builder, "rmi", name])
 
 
 async def _call(command: list[str], seconds: float = 120) -> str:

@@ -35,6 +35,7 @@ def main(plan: dict[str, Any]) -> None:
         Executor(channel, channel, Confinement(capabilities=None)).serve()
         return
     proc = Namespaces(**plan["namespaces"]).furnish()
+    (limits := TreeLimits(*plan["limits"])).hold_this_namespace(proc)
     # When the machine runs out of memory, an attempt goes before any service does.
     for name, value in (("sys/user/max_user_namespaces", b"0"), ("self/oom_score_adj", b"1000")):
         os.write(setting := os.open(name, os.O_WRONLY, dir_fd=proc), value)
@@ -43,7 +44,7 @@ def main(plan: dict[str, Any]) -> None:
     root = _mount_image(plan["resolver"]) if plan["image"] else "/"
     layers = _mount_folders(root, plan)
     network = None if plan["namespaces"]["network"] else _closed_network(plan["ports"])
-    confinement = Confinement(root, network, list(CAPABILITIES) if plan["image"] else [], TreeLimits(*plan["limits"]))
+    confinement = Confinement(root, network, list(CAPABILITIES) if plan["image"] else [], limits)
     Executor(channel, channel, confinement, layers).serve()
 
 
