@@ -13,7 +13,7 @@ jobs:
       fail-fast: false
       matrix:
         python: ["3.11", "3.12"]
-        target: [check, test, test-cuda, test-slow, test-compat, test-remote]
+        target: [check, test, test-cuda, test-slow, test-compat, test-remote, test-agents]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -4,6 +4,7 @@ Run it again to go on from the last checkpoint, with new code or settings.
 """
 
 import argparse
+import asyncio
 import json
 import os
 import secrets
@@ -21,10 +22,9 @@ from images import Images
 
 from rollmesh.config import Config, load_config
 from rollmesh.config.loading import FILE_NAME
-from rollmesh.datasets import hide, open_splits
+from rollmesh.datasets import open_splits
 from rollmesh.errors import RollmeshError, UsageError
-from rollmesh_runner.launchers.agent_env import EnvTemplates
-from rollmesh_runner.launchers.kubernetes.preflight import check_pods
+from rollmesh_runner.preflight import check_agent, check_plans
 
 HERE = Path(__file__).resolve().parent
 _ARGS = "/spec/template/spec/containers/0/args"
@@ -89,13 +89,16 @@ def workloads(overlay: Path) -> dict[str, list[str]]:
 def checked_config(file: Path, settings: Sequence[str], builds_agent: bool) -> Config:
     """Find here what the services would find only after the images are built."""
     config = load_config(file, [*(["agent.image=built"] if builds_agent else []), *settings])
-    paths = [config.project, *(path for source in config.data.sources().values() for path in source.path)]
+    sources = config.data.sources().values()
+    paths = [config.project, *(path for source in sources for path in (*source.path, source.harbor) if path)]
     if outside := next((path for path in paths if not path.is_relative_to(file.parent)), None):
         raise UsageError(f"{outside} is outside {file.parent}, the folder that goes into the project's image")
     if not config.data.train:
         raise UsageError("data.train: training needs this key")
-    task = hide(open_splits(config, train=True)["train"][0], config.data.hidden)
-    check_pods(config, task, EnvTemplates(config.agent.env).render(task))
+    in_pods = config.model_copy(update={"runner": config.runner.model_copy(update={"kind": "kubernetes"})})
+    for warning in check_plans(in_pods, splits := open_splits(config, train=True)):
+        print(warning, file=sys.stderr)
+    asyncio.run(check_agent(in_pods, splits["train"][0]))
     return config
 
 
@@ -127,7 +130,7 @@ def _replacement(name: str, image: str) -> dict[str, str]:
 def security_level(config: Config) -> str:
     """The strictest Pod Security level under which the agents' pods can run."""
     pods = config.runner.kubernetes
-    return "privileged" if pods.firewall else "baseline" if pods.allow_root else "restricted"
+    return "privileged" if pods.firewall else "baseline" if pods.allow_root or config.has_workspace else "restricted"
 
 
 def how_to_follow(kubectl: Kubectl, config: Config) -> str:

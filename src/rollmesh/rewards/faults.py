@@ -9,6 +9,8 @@ from rollmesh.rewards.worth import NoReward, Outcome
 from rollmesh.v1 import scheduler_pb2 as pb
 from rollmesh.v1.gateway_pb2 import CALL_STATUS_FAILED, Call
 
+CRASHES = ("exception", "exit_status", "timeout", "out_of_memory", "too_many_processes", "output_too_large")
+"""The agent's failures after which a verifier still grades it."""
 # An agent that fails this deep into an outage needs no other proof. Not every request of its leaves a span.
 _LONG_OUTAGE_SECONDS = 2.5
 # An Envoy that was frozen dates a request from when it thawed, and a pod's clock is not the runner's.

@@ -35,6 +35,7 @@ def terms(config: Config) -> dict[str, str]:
     sections = {"workspace": config.workspace, "verifier": config.verifier}
     settings |= {name: section.model_dump(mode="json") for name, section in sections.items() if section}
     settings |= {"agent.harness": agent.harness} if agent.harness else {}
+    settings |= {"data.harbor": True} if config.data.has_harbor_tasks else {}
     found = {key: json.dumps(value, sort_keys=True) for key, value in settings.items()}
     for file in _entry_files(config):
         digest = hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rollmesh.records.refusals import describe_refusal, refused
-from rollmesh.rewards.faults import outcome_of
+from rollmesh.rewards.faults import CRASHES, outcome_of
 from rollmesh.rewards.worth import NoReward, OnFailure, RewardTotals
 from rollmesh.v1 import scheduler_pb2 as pb
 
@@ -23,6 +23,9 @@ class Scores:
     rewards: list[float] = field(default_factory=list)
     parts: dict[str, list[float]] = field(default_factory=dict)
     causes: Counter[str] = field(default_factory=Counter)
+    crashes: int = 0
+    """Rollouts that a verifier has graded although their agents failed."""
+    crashed: pb.Rollout | None = None
     examples: dict[str, pb.Rollout] = field(default_factory=dict)
     refused_calls: int = 0
     refused_rollouts: int = 0
@@ -43,6 +46,9 @@ class Scores:
                 self.rewards.append(result.reward)
                 for name, value in result.reward_parts.items():
                     self.parts.setdefault(name, []).append(value)
+                if result.cause in CRASHES:
+                    self.crashes += 1
+                    self.crashed = rollout
             else:
                 self.causes[result.cause] += 1
                 self.examples.setdefault(result.cause, rollout)

@@ -16,7 +16,7 @@ _FILES = (
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "chat_template.*", "additional_chat_templates/*"),
 )
 _CACHE_VARIABLES = {"HF_HUB_CACHE", "HF_HOME", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "HOME"}
-_DOWNLOAD = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], allow_patterns=sys.argv[2:])"
+_DOWNLOAD = "import sys, transformers; transformers.AutoTokenizer.from_pretrained(sys.argv[1], trust_remote_code={})"
 _DOWNLOAD_SECONDS = 120
 
 
@@ -50,14 +50,14 @@ def _in_cache(config: Config) -> Path | None:
     cached = hub_cache() / f"models--{name.replace('/', '--')}"
     if config.inference.engine in ("torch", "vllm") and not any(cached.glob("snapshots/*/tokenizer*")):
         # The engine is about to fetch it in any case, but too late for the sandbox.
-        _download(name, _patterns(config), cached.parent)
+        _download(name, config.model.trust_remote_code, cached.parent)
     return cached if cached.is_dir() else None
 
 
 @functools.cache
-def _download(name: str, patterns: tuple[str, ...], cache: Path) -> None:
-    """If it fails, so will the gateway, which says why. A remote runner may have no library for the hub."""
-    command, env = [sys.executable, "-c", _DOWNLOAD, name, *patterns], environment_without_credentials()
+def _download(name: str, trusted: bool, cache: Path) -> None:
+    """If it fails, so will the gateway, which says why. A remote runner may have no transformers."""
+    command, env = [sys.executable, "-c", _DOWNLOAD.format(trusted), name], environment_without_credentials()
     env["HF_HUB_CACHE"] = str(cache)
     with contextlib.suppress(subprocess.TimeoutExpired):
         subprocess.run(command, cwd="/", env=env, input=b"", capture_output=True, timeout=_DOWNLOAD_SECONDS)
