@@ -2,6 +2,8 @@
 
 import http.server
 import json
+import shutil
+import subprocess
 import threading
 
 import pytest
@@ -9,8 +11,9 @@ import pytest
 from rollmesh import Client
 from tests.runner.launchers.local.test_sandbox import needs_sandbox
 from tests.runner.workspace.attempts import PASSES_ON_42, SOLVES, write_project
+from tests.support.paths import ROOT
 from tests.support.ports import free_ports
-from tests.support.project import Project
+from tests.support.project import ROLLMESH, Project, wait_until
 
 pytestmark = needs_sandbox
 
@@ -124,3 +127,29 @@ def test_terminal_agent_runs_what_the_model_writes_and_its_calls_train(tmp_path)
     said = [message["content"] for message in attempt.calls[-1].messages if message["role"] == "user"]
     assert said == ["Write the answer.", "unknown\n[exit status 3]", "[exit status 0]"]
     assert (attempt.output, attempt.reward) == ("Done.", 1)
+
+
+@pytest.mark.slow
+def test_remote_runner_grades_harbor_tasks_from_its_own_copy(tmp_path):
+    projects = [Project(tmp_path / name) for name in ("trainer", "runner")]
+    for project in projects:
+        shutil.copytree(ROOT / "examples" / "terminal", project.folder, dirs_exist_ok=True, ignore=lambda *_: ["runs"])
+    trainer, runner = projects
+    replies = json.dumps(["```bash\ncp backup.txt build.txt\n```"])
+    settings = [
+        "inference.engine=dummy",
+        f"inference.dummy.replies={replies}",
+        "learner.backend=dummy",
+        "data.val=null",
+    ]
+    settings += ["runner.kind=remote", "run.dir=runs/test", "train={steps: 1, tasks_per_step: 2, shuffle: false}"]
+    with trainer.training(*settings) as training:
+        wait_until((trainer.run / "endpoints.json").exists, "the trainer")
+        address = json.loads((trainer.run / "endpoints.json").read_text())["scheduler"]
+        command = [ROLLMESH, "serve", runner.folder, "--scheduler", address]
+        with subprocess.Popen(command, env=trainer.env) as serving:
+            try:
+                assert training.wait(240) == 0, trainer.printed
+            finally:
+                serving.terminate()
+    assert [(line["scored"], line["reward"]) for line in trainer.metrics()] == [(16, 0.5)]

@@ -21,6 +21,7 @@ from rollmesh.config.train import EvalConfig
 from rollmesh.datasets import Task, open_splits
 from rollmesh.datasets.fields import paths_in
 from rollmesh.errors import RollmeshError
+from rollmesh.rewards.faults import CRASHES
 from rollmesh.run.folder import RunFolder
 from rollmesh.workspaces.planning import harbor_folder
 from rollmesh_cli.export.files import write_lines
@@ -127,6 +128,8 @@ def _judge(attempt: Attempt, findings: Findings) -> None:
     if attempt.reward is None:
         hint = f" {_SCRIPT_HINT}" if attempt.calls and attempt.fault else ""
         findings.problems.append(f"rollout: it got no reward ({attempt.cause}): {attempt.error}.{hint}")
+    elif attempt.cause in CRASHES and not attempt.calls:
+        findings.problems.append(f"rollout: the agent failed before any model call ({attempt.cause}): {attempt.error}")
     elif attempt.calls:
         calls = counted(len(attempt.calls), "call")
         findings.passed.append(f"rollout on the dummy engine: {calls}, reward {number(attempt.reward)}")

@@ -77,13 +77,22 @@ class Scores:
         }
 
     def problems(self) -> list[str]:
-        """A sentence with an example for each cause of a missing reward, and one for refused calls."""
+        """A sentence with an example for each cause of a missing reward, for crashes, and for refused calls."""
         unscored = [
             f"{self.causes[cause]} of {self.totals.rollouts} rollouts have no reward ({cause}), such as {example.id} "
             f"on {example.split} task {example.task_index}: {example.result.error}{_advice(example.result)}"
             for cause, example in self.examples.items()
         ]
-        return [*unscored, self._refusals()] if self.refused_calls else unscored
+        return [*unscored, *self._crashes(), *([self._refusals()] if self.refused_calls else [])]
+
+    def _crashes(self) -> list[str]:
+        """A few are usual. An agent that cannot start at all would otherwise look like a weak model."""
+        if not (example := self.crashed) or 2 * self.crashes <= self.totals.rollouts:
+            return []
+        return [
+            f"the agent failed in {self.crashes} of {self.totals.rollouts} rollouts, which were graded as they stood, "
+            f"such as {example.id} ({example.result.cause}): {example.result.error}"
+        ]
 
     def _refusals(self) -> str:
         calls = "1 model call was" if self.refused_calls == 1 else f"{self.refused_calls:,} model calls were"
