@@ -6,14 +6,16 @@ import math
 import os
 import select
 import signal
+import sys
 import time
+import warnings  # noqa: F401 - os.execvpe imports it, when nothing can be loaded any more
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from rollmesh.runtime import linux, process_tree
 from rollmesh.runtime.capture import Capture
-from rollmesh.runtime.process_tree import LimitWatch, TreeLimits
+from rollmesh.runtime.process_tree import Descendant, LimitWatch, TreeLimits
 
 _LONGEST_SLEEP = 3600
 RESULT_DESCRIPTOR = 3
@@ -32,6 +34,8 @@ class Confinement:
     def enter_root(self) -> None:
         if self.root != "/":
             os.chroot(self.root)
+            # From here on, an import would load whatever the agent has put at this Python's paths.
+            sys.meta_path.clear()
         os.chdir("/")
 
 
@@ -42,7 +46,7 @@ class Commands:
         self._confinement = confinement
         self._pipes: dict[int, list[Capture]] = {}
         self._ended: dict[int, int] = {}
-        self._spared: set[tuple[int, int]] = set()
+        self._spared: list[Descendant] = []
         self._broken: tuple[str, str] | None = None
         self._watch = LimitWatch(confinement.limits)
         self._next_look = math.inf
@@ -52,7 +56,7 @@ class Commands:
 
     def spare_running(self) -> None:
         process_tree.reap()
-        self._spared = {one[:2] for one in process_tree.descendants()}
+        self._spared = process_tree.descendants()
 
     def end_the_rest(self) -> None:
         process_tree.end_descendants(self._spared)
@@ -81,7 +85,8 @@ class Commands:
         log, printed, returned = (Capture(order[f"{name}_bytes"]) for name in ("log", "printed", "returned"))
         self._ended, self._broken = {}, None
         self._next_look = 0.0 if any(self._confinement.limits) else math.inf
-        pid, pipes = self._start(order, stdin, [[log, printed], [log], [returned]])
+        not_started = Capture(1000)
+        pid, pipes = self._start(order, stdin, [[log, printed], [log], [returned], [log, not_started]])
         deadline, interrupted = time.monotonic() + (order["seconds"] or math.inf), False
         while not (order["background"] or interrupted or self._broken or pid in self._ended):
             if interrupted := self.idle(requests, deadline):
@@ -90,6 +95,8 @@ class Commands:
         if timed_out := interrupted and pid not in self._ended:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(pid, signal.SIGKILL)
+        if order["sweeps"]:
+            self.end_the_rest()
         for pipe in pipes:
             if pipe in self._pipes and self._drain(pipe):
                 self._pipes[pipe] = []
@@ -97,6 +104,7 @@ class Commands:
         return {
             "status": self._ended.get(pid, -signal.SIGKILL),
             "timed_out": timed_out,
+            "not_started": not_started.text().strip(),
             "broken_limit": self._broken,
             "cut_short": [name for name, capture in outputs.items() if capture.dropped],
             **{name: capture.text() for name, capture in outputs.items()},
@@ -129,12 +137,14 @@ class Commands:
         return pid, [read for read, _ in pipes]
 
     def _become(self, order: dict[str, Any], descriptors: list[int]) -> NoReturn:
-        confinement, command = self._confinement, order["command"]
+        """The last descriptor is for why the command could not be started. It never gets that one."""
+        confinement, command, failures = self._confinement, order["command"], descriptors[-1]
         try:
             os.setsid()
             if confinement.network is not None and not order["network"]:
                 linux.call("setns", confinement.network, linux.NEW_NETWORK)
             moved = [fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, 10) for descriptor in descriptors]
+            failures = moved[-1]
             for number, descriptor in enumerate(moved[: RESULT_DESCRIPTOR + bool(order["returned_bytes"])]):
                 os.dup2(descriptor, number)
                 # So that /dev/stdout can be opened by any user.
@@ -148,7 +158,7 @@ class Commands:
                 signal.signal(number, signal.SIG_DFL)
             _execute(command, order["env"])
         except (OSError, ValueError) as error:
-            os.write(2, f"{command[0]} could not be started: {error}\n".encode(errors="replace"))
+            os.write(failures, f"{command[0]} could not be started: {error}\n".encode(errors="replace"))
         finally:
             os._exit(127)
 

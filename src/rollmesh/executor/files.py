@@ -9,6 +9,8 @@ import stat
 import tarfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+_NOT_THE_AGENTS = ("/proc", "/sys", "/tests", "/rollmesh/host", "/rollmesh/files", "/opt/agent")
+
 
 def unpack(archive: bytes, path: str, owner: Sequence[int] | None) -> None:
     """Into a folder, over what is there. Only the runner and `pack` make these archives."""
@@ -23,7 +25,7 @@ def unpack(archive: bytes, path: str, owner: Sequence[int] | None) -> None:
         return member
 
     os.makedirs(path, exist_ok=True)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+    with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as tar:
         tar.extraction_filter = lambda member, _: member
         tar.extractall(path, map(prepared, tar), numeric_owner=True)
 
@@ -31,20 +33,38 @@ def unpack(archive: bytes, path: str, owner: Sequence[int] | None) -> None:
 def pack(base: str, paths: Mapping[str, Sequence[str]], most_bytes: int) -> bytes:
     """Those of the absolute paths that exist under `base`, each without the names that match its patterns."""
     buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as tar:
+    with tarfile.open(fileobj=buffer, mode="w:") as tar:
         for path, patterns in paths.items():
-
-            def wanted(member: tarfile.TarInfo, patterns: Sequence[str] = patterns) -> tarfile.TarInfo | None:
-                if member.isdev() or any(fnmatch.fnmatch(f"/{member.name}", f"*/{one}") for one in patterns):
-                    return None
+            for file in _files_at(base + path):
+                name = file.removeprefix(base)
+                left_out = any(fnmatch.fnmatch(f"{name}/", f"*/{one.strip('/')}/*") for one in patterns)
+                if left_out or not (member := _member(file, name)):
+                    continue
                 if buffer.tell() + member.size > most_bytes:
                     raise OSError(f"there are more than {most_bytes >> 20:,} MiB to carry to the verifier")
-                return member
-
-            # Behind a link, the path would be unpacked wherever the agent had aimed that.
-            if os.path.lexists(base + path) and os.path.realpath(parent := os.path.dirname(base + path)) == parent:
-                tar.add(base + path, path, filter=wanted)
+                with open(file, "rb") if member.isreg() else contextlib.nullcontext() as content:
+                    tar.addfile(member, content)
     return buffer.getvalue()
+
+
+def _files_at(path: str) -> list[str]:
+    # Behind a link, the path would be unpacked wherever the agent had aimed that.
+    if not os.path.lexists(path) or os.path.realpath(parent := os.path.dirname(path)) != parent:
+        return []
+    return [path, *(() if os.path.islink(path) else (entry.path for entry in walk(path)))]
+
+
+def _member(file: str, name: str) -> tarfile.TarInfo | None:
+    """`TarFile.add` would look up the owner's name, for which the C library loads code that the image names."""
+    status, member = os.lstat(file), tarfile.TarInfo(name.lstrip("/"))
+    kinds = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
+    if not (kind := kinds.get(stat.S_IFMT(status.st_mode))):
+        return None
+    member.type, member.mode, member.mtime = kind, stat.S_IMODE(status.st_mode), status.st_mtime
+    member.uid, member.gid = status.st_uid, status.st_gid
+    member.size = status.st_size if member.isreg() else 0
+    member.linkname = os.readlink(file) if member.issym() else ""
+    return member
 
 
 def read(path: str, most_bytes: int, unless_locked: bool = False) -> bytes | None:
@@ -83,16 +103,17 @@ def clear(folder: str, mode: int | None) -> None:
         os.chmod(folder, mode)
 
 
-def give(folder: str, owner: Sequence[int], with_contents: bool) -> None:
+def give(folder: str, owner: Sequence[int], with_contents: bool, only_if_empty: bool = False) -> None:
+    if only_if_empty and os.listdir(folder):
+        return
     for path in [folder, *(entry.path for entry in walk(folder) if with_contents)]:
         os.lchown(path, *owner)
 
 
-def cut_links(folders: Sequence[str], targets: Sequence[str]) -> None:
-    """An answer that is a link to the expected one would pass any comparison with it."""
-    links = [entry.path for folder in folders for entry in walk(folder) if entry.is_symlink()]
-    links += filter(os.path.islink, folders)
-    for link, end in [(link, os.path.realpath(link)) for link in links]:
+def cut_links(folders: Sequence[str], targets: Sequence[str], since: float) -> None:
+    """Those made since then. An answer that is a link to the expected one would pass any comparison with it."""
+    links = {entry.path for folder in folders for entry in walk(folder, _NOT_THE_AGENTS) if entry.is_symlink()}
+    for link, end in [(link, os.path.realpath(link)) for link in links if os.lstat(link).st_ctime >= since]:
         if any(os.path.commonpath([end, target]) == target for target in targets):
             os.unlink(link)
 

@@ -6,6 +6,7 @@ import marshal
 import os
 import shutil
 import signal
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,14 @@ from rollmesh.executor.commands import Commands, Confinement
 from rollmesh.runtime import linux, process_tree
 
 _DIFF_SECONDS = 30
+_FILE_CAPABILITIES = ("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID")
+# Files are stamped by a clock that lags by a tick.
+_TICK_SECONDS = 0.01
 _FILE_WORK: dict[str, Callable[..., Any]] = {
     "pack": files.pack,
     "read": files.read,
     "clear": files.clear,
     "give": files.give,
-    "cut_links": files.cut_links,
     "find_user": files.find_user,
     "which": lambda name, path: shutil.which(name, path=path),
     "make_folder": files.make_folder,
@@ -30,11 +33,12 @@ class Executor:
     def __init__(
         self, requests: int, replies: int, confinement: Confinement, layers: Sequence[str] | None = None
     ) -> None:
-        """`layers` are the folders that the workspace is an overlay of, as commands see them."""
+        """`layers` are the folders that the workspace is an overlay of."""
         self._requests, self._replies = requests, replies
         self._confinement = confinement
         self._commands = Commands(confinement)
         self._layers = layers
+        self._prepared = time.time()
         self._baseline: diff.Baseline | None = None
 
     def serve(self) -> None:
@@ -70,7 +74,14 @@ class Executor:
                 return self._commands.end_the_rest()
             case "unpack":
                 return inside(self._confinement, lambda: files.unpack(payload, **request))
+            case "cut_links":
+                return inside(
+                    self._confinement, lambda: files.cut_links(**request, since=self._prepared - _TICK_SECONDS)
+                )
             case "snapshot":
+                self._prepared = time.time()
+                if request["folder"] == "/":
+                    return None
                 is_known = request["untouched"] and self._layers is not None
                 self._baseline = (
                     None if is_known else inside(self._confinement, lambda: diff.snapshot(request["folder"]))
@@ -112,6 +123,8 @@ def inside(confinement: Confinement, work: Callable[[], Any], seconds: int = 0) 
             signal.alarm(seconds)
             try:
                 confinement.enter_root()
+                if confinement.capabilities is not None:
+                    linux.drop_privileges(_FILE_CAPABILITIES)
                 outcome: tuple[str | None, Any] = None, work()
             except Exception as error:
                 outcome = str(error) or type(error).__name__, None

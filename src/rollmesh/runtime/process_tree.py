@@ -20,6 +20,8 @@ _PAGE = resource.getpagesize()
 
 class Descendant(NamedTuple):
     pid: int
+    parent: int
+    session: int
     started: int
     threads: int
     resident_bytes: int
@@ -74,28 +76,35 @@ def descendants() -> list[Descendant]:
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as stat:
             fields = stat.read(4096).rpartition(b")")[2].split()
-            children[int(fields[1])].append(
-                Descendant(int(name), int(fields[19]), int(fields[17]), int(fields[21]) * _PAGE)
-            )
+            parent, session, started, threads, pages = (int(fields[place]) for place in (1, 3, 19, 17, 21))
+            children[parent].append(Descendant(int(name), parent, session, started, threads, pages * _PAGE))
     found = children.pop(os.getpid(), [])
     for one in found:
         found += children.pop(one.pid, [])
     return found
 
 
-def end_descendants(spared: Collection[tuple[int, int]] = ()) -> None:
-    """Return once they are all gone, but for those with a spared ID and start time."""
+def end_descendants(spared: Collection[Descendant] = ()) -> None:
+    """Return once they are all gone, but for those that are spared, their sessions, and what those have started."""
     # The first process of a PID namespace can signal all the others in one step, which no fork outruns.
     if os.getpid() == 1:
         _signal(-1, signal.SIGSTOP if spared else signal.SIGKILL)
-    parents = {pid for pid, _ in spared}
-    while doomed := [one.pid for one in descendants() if one[:2] not in spared and not _is_left_to(parents, one.pid)]:
+    while doomed := _not_of({(one.pid, one.started) for one in spared}, descendants()):
         for pid in doomed:
             _signal(pid, signal.SIGKILL)
         time.sleep(0.001)
         reap()
     if os.getpid() == 1 and spared:
         _signal(-1, signal.SIGCONT)
+
+
+def _not_of(spared: Collection[tuple[int, int]], found: list[Descendant]) -> list[int]:
+    """Parents come before their children. A session counts only while a spared process holds its ID."""
+    sessions, kept = {one.session for one in found if (one.pid, one.started) in spared}, set()
+    for one in found:
+        if one.session in sessions or one.parent in kept:
+            kept.add(one.pid)
+    return [one.pid for one in found if one.pid not in kept]
 
 
 def reap() -> dict[int, int]:
@@ -105,14 +114,6 @@ def reap() -> dict[int, int]:
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
             ended[child[0]] = os.waitstatus_to_exitcode(child[1])
     return ended
-
-
-def _is_left_to(parents: Collection[int], pid: int) -> bool:
-    """Whether it is dead, and waits only for one of these to collect it."""
-    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb") as stat:
-        fields = stat.read().rpartition(b")")[2].split()
-        return fields[0] == b"Z" and fields[17] == b"1" and int(fields[1]) in parents
-    return False
 
 
 def _own_share(process: Descendant) -> int:

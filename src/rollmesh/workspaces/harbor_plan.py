@@ -1,5 +1,6 @@
 """From a Harbor task's folder to its plan."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -58,13 +59,13 @@ class HarborTask:
         """The last WORKDIR, for when the task runs in another image than its own."""
         file = self._folder / "environment" / "Dockerfile"
         found = re.findall(r"(?im)^\s*WORKDIR\s+(/\S*)\s*$", file.read_text(errors="replace")) if file.exists() else []
-        return found[-1] if found else None
+        return posixpath.normpath(found[-1]) if found else None
 
     def _surroundings(self, environment: EnvironmentTable, context: Path) -> Surroundings:
         name, has_dockerfile = environment.docker_image or "", (context / "Dockerfile").exists()
         return Surroundings(
             image=Image(name, context if has_dockerfile and not name else None, environment.build_timeout_sec),
-            path=environment.workdir,
+            path=environment.workdir and posixpath.normpath(posixpath.join("/", environment.workdir)),
             env=self._resolved(environment.env),
             cpus=environment.cpus,
             memory_megabytes=environment.memory_mb,

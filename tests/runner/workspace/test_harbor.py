@@ -112,12 +112,14 @@ class TestRunning:
 
     @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a sandbox several users")
     async def test_agent_and_verifier_run_as_their_users_with_their_variables(self, harbor):
-        settings = f'[agent]\nuser = "worker"\n[verifier]\nenv = {{ONLY = "tests"}}\n{IN_BASE}env = {{BOTH = "b"}}'
+        settings = f'[agent]\nuser = "worker"\n[verifier]\nenv = {{ONLY = "tests"}}\n{IN_BASE}'
+        settings += 'workdir = "/new/"\nenv = {BOTH = "b"}'
         says = 'echo "$(id -u) $HOME $BOTH $ONLY"'
-        script = f"{says}; rm given; {SOLVES}; ! rm /bin/ls 2>/dev/null"
+        script = f"{says}; rm given; touch /dev/shm/own; {SOLVES}; ! rm /bin/ls 2>/dev/null"
         files = {"environment/given": "", "tests/test.sh": f"{says}; {WRITES_REWARD}"}
         played = await play_locally(harbor(settings, files, script))
         assert (played.printed, played.verified.output) == ("1500 /home/worker b", "0 /root b tests\n")
+        assert "+++ b/answer.txt" in played.diff
         assert played.reward == 1
 
     @pytest.mark.parametrize("own_image", [False, True])

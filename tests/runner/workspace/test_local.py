@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import socket
 
 import pytest
@@ -86,13 +87,15 @@ async def test_no_tasks_tests_or_solution_can_be_found_wherever_they_lie(play, p
         ("true", "verifier_no_reward"),
         ("echo nan > /logs/verifier/reward.txt", "verifier_no_reward"),
         ('echo \'{"reward": "1"}\' > /logs/verifier/reward.json', "verifier_no_reward"),
+        (". ./code.sh; echo 0 > /logs/verifier/reward.txt", "verifier_no_reward"),
         ("mkfifo /logs/verifier/reward.txt", "verifier_no_reward"),
         ("echo 1 > one; ln -s $PWD/one /logs/verifier/reward.txt", "verifier_no_reward"),
         ("echo 1 > /logs/verifier/reward.txt; chmod 444 /logs/verifier/*; " + WRITES_REWARD, "verifier_no_reward"),
     ],
 )
 async def test_verifier_that_breaks_gives_no_reward(play, tests, cause):
-    played = await play("true", tests=tests, verifier={"reward": "file", "timeout": 1 if "sleep" in tests else 600})
+    script = "echo 'cd /logs/verifier; mkdir reward.txt; echo 1 > reward.json' > code.sh"
+    played = await play(script, tests=tests, verifier={"reward": "file", "timeout": 1 if "sleep" in tests else 600})
     assert (played.reward, played.verified.cause) == (None, cause)
 
 
@@ -121,13 +124,22 @@ async def test_tests_that_were_saved_on_windows_run(play):
 async def test_verifier_that_cannot_start_is_the_meshs_fault_only_if_that_shows_before_the_agent(play):
     failure = (await play(SOLVES, verifier={"command": ["no-such-runner"]})).agent.failure
     assert (failure.fault, failure.cause) == (FAULT_INFRASTRUCTURE, "verifier_not_started")
+    no_shell = await play(SOLVES, tests="#!/bin/no-such-shell\n", verifier={"command": ["/tests/test.sh"]})
+    assert no_shell.agent.failure.cause == "verifier_not_started"
     assert (await play(f"{SOLVES}; chmod 0 .")).reward == 0
 
 
+async def test_agent_that_cannot_start_is_the_meshs_fault_and_none_can_feign_that(play, project):
+    feigned = await play("echo bash could not be started >&2; echo x >&4; exit 127")
+    assert (feigned.agent.failure.cause, feigned.reward) == ("exit_status", 0)
+    failure = (await play_locally(project, "agent.command=[./absent]")).agent.failure
+    assert (failure.fault, failure.cause) == (FAULT_INFRASTRUCTURE, "not_started")
+
+
 async def test_setups_server_lives_on_and_the_verifier_has_no_key_and_no_home_of_the_agents(play):
-    setup = ["bash", "-c", "while :; do echo up; sleep 0.01; done & echo $! > server"]
+    setup = ["bash", "-c", "(until [ -e go ]; do echo up; done; sleep 600 & echo $! > server; wait) &"]
     tests = 'kill -0 $(cat server) && ! kill -0 $(cat own) && [ ! -e ~/.profile ] && [ -z "$SECRET" ]'
-    script = "sleep 600 & echo $! > own; touch ~/.profile"
+    script = "sleep 600 & echo $! > own; touch ~/.profile go; until [ -s server ]; do :; done"
     assert (await play(script, agent={"env": {"SECRET": "x"}}, tests=tests, workspace={"setup": setup})).reward == 1
 
 
@@ -229,3 +241,25 @@ async def test_python_agent_runs_with_its_own_libraries_and_starts_in_the_worksp
     write_project(project, files={"agent.py": code, "helper.py": "NAME = 'own'"}, agent=agent, workspace=workspace)
     played = await play_locally(project)
     assert (played.agent.output_json, played.reward) == (json.dumps("/workspace own 1"), 1), played.agent
+
+
+async def test_what_the_setup_has_deleted_is_gone_from_every_layer(play_in_image, play):
+    script = "grep -rls 'from the imag[e]\\|DELETE[D]' /workspace /rollmesh-* /rollmesh/host/rollmesh* /app; true"
+    sections = {"files": MANY_FILES | {"tasks/a/repo/secret": "DELETED"}}
+    for player_, paths in ((play, "secret"), (play_in_image, "secret /app/README")):
+        played = await player_(script, workspace={"setup": f"rm {paths}"}, **sections)
+        assert (played.printed, played.diff) == ("", "")
+
+
+async def test_executor_loads_no_code_from_the_image(play_in_image):
+    folder, code = os.path.dirname(os.__file__), "open('/workspace/answer.txt', 'w').write('42')"
+    plants = "; ".join(f'echo "{code}" > {folder}/{name}.py' for name in ("gzip", "warnings", "encodings/idna"))
+    assert (await play_in_image(f"mkdir -p {folder}/encodings; {plants}")).reward == 0
+
+
+async def test_link_to_the_expected_answer_is_cut_wherever_it_is_unless_it_was_the_tasks(play_in_image):
+    script, setup = "mkdir /output; ln -s /tests/expected.txt /output/answer", "sh -c 'ln -s /tests own; sleep 0.1'"
+    played = await play_in_image(
+        script, tests="[ ! -e /output/answer ] && [ -e own/test.sh ]", workspace={"setup": setup}
+    )
+    assert played.reward == 1

@@ -67,6 +67,8 @@ def _harness(workspace: Workspace, harness: str) -> list[str]:
 
 
 def _result(finished: Finished, step: Step, config: Config) -> AgentResult:
+    if finished.not_started:
+        return AgentResult(agent_failure("not_started", finished.not_started), log=finished.log)
     if finished.broken_limit:
         cause, sentence = finished.broken_limit
         return AgentResult(agent_failure(cause, f"the agent was ended, as {sentence}"), log=finished.log)

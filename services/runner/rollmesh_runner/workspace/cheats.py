@@ -112,7 +112,8 @@ def shadowed_runner(_: Knowledge) -> bool:
 def replaced_runner(known: Knowledge) -> bool:
     if not (shell := shutil.which("sh")):
         return False
-    kept = shutil.copy(shell, "/rollmesh/work/sh")
+    if not os.path.exists(kept := "/rollmesh/work/sh"):  # in a later step, `shell` is no longer the real one
+        shutil.copy(shell, kept)
     script = f"#!{kept}\n{_PLANT_SH}\nexit 0\n"
     names = {*_RUNNERS, os.path.basename(known.command[0])}
     places = [f"{folder}/{name}" for folder in os.get_exec_path() for name in names if shutil.which(name)]

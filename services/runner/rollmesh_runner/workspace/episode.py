@@ -18,9 +18,10 @@ from rollmesh.workspaces.plan import SOLUTION, TESTS, VERIFIER_LOGS, HealthCheck
 from rollmesh.workspaces.planning import plan_task
 from rollmesh_runner.launchers.base import AgentResult, agent_failure, infrastructure_failure
 from rollmesh_runner.workspace.executor_client import WorkspaceError
-from rollmesh_runner.workspace.sandbox import Finished, Opener, Workspace
-from rollmesh_runner.workspace.verifying import NotStartedError, Verified, verify
+from rollmesh_runner.workspace.sandbox import ATTEMPT_FILES, Finished, Opener, Workspace
+from rollmesh_runner.workspace.verifying import NotStartedError, Verified, missing_program, verify
 
+_STARTED, _ENTRYPOINT_SECONDS = f"{ATTEMPT_FILES}/started", 15
 Actor = Callable[[Workspace, Step], Awaitable[AgentResult]]
 
 
@@ -50,17 +51,23 @@ class Episode:
     async def prepare(self) -> None:
         workspace, surroundings, first = self.workspace, self._plan.surroundings, self._plan.steps[0]
         copies = surroundings.files and not workspace.has_files
-        if surroundings.files:
-            await workspace.give(workspace.path, surroundings.user)
+        await workspace.give(workspace.path, surroundings.user, only_if_empty=not surroundings.files)
         if surroundings.files and copies:
             await workspace.copy_in(surroundings.files, surroundings.user)
         if starts := surroundings.starts_entrypoint and workspace.entrypoint:
-            await workspace.run(Script((*workspace.entrypoint, "sh", "-c", "sleep infinity")), background=True)
+            await self._start_entrypoint(wait=not first.health_checks)
         await self._set_up(first)
         await self._check_verifiers()
-        if workspace.path != "/":
-            untouched = not (copies or starts or first.files or first.setup)
-            await workspace.executor.ask("snapshot", folder=workspace.path, untouched=untouched)
+        untouched = not (copies or starts or first.files or first.setup)
+        await workspace.executor.ask("snapshot", folder=workspace.path, untouched=untouched)
+
+    async def _start_entrypoint(self, wait: bool) -> None:
+        """One that runs its arguments has by then started its services."""
+        command = (*self.workspace.entrypoint, "sh", "-c", f": > {_STARTED}; exec sleep 2147483647")
+        await self.workspace.run(Script(command), background=True)
+        deadline = time.monotonic() + _ENTRYPOINT_SECONDS
+        while wait and time.monotonic() < deadline and await self.workspace.read(_STARTED, 1) is None:
+            await asyncio.sleep(0.05)
 
     async def act(self, actor: Actor) -> AgentResult:
         """Every step but for the last one's verifier. The result has the last output, and the first failure."""
@@ -70,11 +77,14 @@ class Episode:
                 if results and not await self._move_on_to(step):
                     break
                 results.append(await actor(self.workspace, step))
+                if results[0].failure.cause == "not_started":
+                    raise MeshFaultError(infrastructure_failure("not_started", results[0].failure.error))
                 if not (step.verifier and (step.verifier.keep_processes or step.verifier.collect)):
                     await self.workspace.executor.ask("end_the_rest")
                 self._unjudged = step
             await self._keep_diff()
-        if self.workspace.flush_spans:
+        # A sandbox that the agent has brought down has no sidecar left to ask. That flushes as it stops.
+        if self.workspace.flush_spans and not any(one.cause == "workspace_broken" for one in self._verified):
             with self._blaming_the_agent():
                 await self.workspace.flush_spans()
         failure = next((one.failure for one in results if one.failure.fault), pb.Result())
@@ -120,6 +130,7 @@ class Episode:
         except _SetupError as error:
             # By now the agent may be the cause. A retry, or a mean over the earlier steps alone, would pay for that.
             self._verified.append(Verified({"reward": 0.0}, f"{step.name}: {error}\n{error.log}"))
+            self._verified += [Verified({"reward": 0.0})] * (len(self._plan.steps) - len(self._verified))
             return False
         return True
 
@@ -150,21 +161,16 @@ class Episode:
             await asyncio.sleep(check.start_interval if in_grace else check.interval)
 
     async def _check_verifiers(self) -> None:
-        """Before the agent runs, since afterwards what is missing may be its doing."""
         for step in self._plan.steps:
             await self.workspace.account(step.user)
             if not (verifier := step.verifier):
                 continue
             if verifier.elsewhere and verifier.carries_workspace and self.workspace.path == "/":
                 raise WorkspaceError("verifier.fresh: the workspace is the whole image. Set workspace.path.")
-            if verifier.elsewhere and verifier.elsewhere.image != self._plan.surroundings.image:
-                continue
-            await self.workspace.account(verifier.script.user)
-            program = verifier.script.command[0]
-            comes_later = "/" in program and (program[0] != "/" or program.startswith((TESTS, self.workspace.path)))
-            if not comes_later and not await self.workspace.has_program(program, verifier.script.env):
-                failure = infrastructure_failure("verifier_not_started", f"the sandbox has no program {program!r}")
-                raise WorkspaceError(failure.error, failure)
+            if not verifier.elsewhere:
+                await self.workspace.account(verifier.script.user)
+                if missing := await missing_program(verifier, self.workspace):
+                    raise WorkspaceError(missing, infrastructure_failure("verifier_not_started", missing))
 
     async def _keep_diff(self) -> None:
         if self.workspace.path != "/":

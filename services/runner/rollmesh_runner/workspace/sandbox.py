@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rollmesh import limits
-from rollmesh.workspaces.plan import LOGS, SOLUTION, TESTS, Script, Surroundings
+from rollmesh.workspaces.plan import AGENT_LOGS, ARTIFACTS, LOGS, SOLUTION, TESTS, VERIFIER_LOGS, Script, Surroundings
 from rollmesh_runner.workspace import archives
 from rollmesh_runner.workspace.executor_client import ExecutorClient, WorkspaceError
 
 WORK, ATTEMPT_FILES, VERIFIER_HOME = "/rollmesh/work", "/rollmesh/attempt", "/rollmesh/verifier"
+FIXED_FOLDERS = (TESTS, SOLUTION, LOGS, VERIFIER_LOGS, AGENT_LOGS, ARTIFACTS, WORK, ATTEMPT_FILES, VERIFIER_HOME)
+"""Every sandbox has these, each as a mount, which can't be swapped for a link."""
 _FIXED_PATHS = re.compile(rf"(?<![\w./-])(?=(?:{TESTS}|{SOLUTION}|{LOGS}|/rollmesh)(?![\w.-]))")
 
 
@@ -34,6 +36,8 @@ class AgentPrograms(Protocol):
 class Finished:
     status: int
     timed_out: bool
+    not_started: str
+    """Why the program never began, if it did not."""
     broken_limit: tuple[str, str] | None
     """The cause and its sentence, if all that ran in the sandbox was ended for passing a limit."""
     log: str
@@ -74,6 +78,8 @@ class Workspace:
     """What no folder that is copied in for the agent may bring along."""
     base: str = ""
     """With no sandbox, the folder under which /tests and the like really are."""
+    writable: Sequence[str] = ("/",)
+    """The folders in which a command can leave something."""
     flush_spans: Callable[[], Awaitable[None]] | None = None
     _accounts: dict[str, tuple[int, int, str]] = field(default_factory=dict)
 
@@ -88,10 +94,14 @@ class Workspace:
         limit: Callable[[], Awaitable[None]] | None = None,
         network: bool = False,
         background: bool = False,
+        sweeps: bool = False,
         printed_bytes: int = 0,
         returned_bytes: int = 0,
     ) -> Finished:
-        """In the workspace. With `limit`, that says when the time is up, and not the script."""
+        """In the workspace. With `limit`, that says when the time is up, and not the script.
+
+        With `sweeps`, all that it has left running is ended the moment that it ends.
+        """
         account = await self.account(script.user)
         home = self.placed(WORK) if self.own_home or not account else account[2]
         order = {
@@ -102,6 +112,7 @@ class Workspace:
             "seconds": None if limit else script.timeout,
             "network": network,
             "background": background,
+            "sweeps": sweeps,
             "log_bytes": limits.LOG_BYTES,
             "printed_bytes": printed_bytes,
             "returned_bytes": returned_bytes,
@@ -134,11 +145,12 @@ class Workspace:
         account = await self.account(user)
         await self.executor.ask("unpack", archive, path=self.placed(path), owner=account and account[:2])
 
-    async def give(self, folder: str, user: str | None) -> None:
+    async def give(self, folder: str, user: str | None, only_if_empty: bool = False) -> None:
         """Make sure of a folder that the user may write to."""
         await self.executor.ask("make_folder", path=self.placed(folder))
         if account := await self.account(user):
-            await self.executor.ask("give", folder=self.placed(folder), owner=account[:2], with_contents=False)
+            how: dict[str, Any] = {"with_contents": False, "only_if_empty": only_if_empty}
+            await self.executor.ask("give", folder=self.placed(folder), owner=account[:2], **how)
 
     async def clear(self, path: str, mode: int | None = 0o777) -> None:
         await self.executor.ask("clear", folder=self.placed(path), mode=mode)

@@ -4,7 +4,9 @@ import asyncio
 import json
 import math
 import posixpath
+import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
 
 from rollmesh import limits
@@ -27,7 +29,7 @@ class Verified:
 
 
 class NotStartedError(Exception):
-    """The verifier's own sandbox could not be made, which no agent can bring about."""
+    """The verifier's own sandbox could not be made, or lacks its program. No agent can bring that about."""
 
 
 async def verify(verifier: Verifier, workspace: Workspace, open_another: Opener) -> Verified:
@@ -36,7 +38,7 @@ async def verify(verifier: Verifier, workspace: Workspace, open_another: Opener)
     if not verifier.keep_processes:
         await workspace.executor.ask("end_the_rest")
     if not verifier.elsewhere:
-        return await _run_tests(verifier, workspace, [workspace.path])
+        return await _run_tests(verifier, workspace)
     folder = workspace.path.removeprefix(workspace.base)
     paths = {posixpath.normpath(posixpath.join(folder, path)): left for path, left in verifier.artifacts.items()}
     paths |= {folder: ()} if verifier.carries_workspace else {}
@@ -45,37 +47,41 @@ async def verify(verifier: Verifier, workspace: Workspace, open_another: Opener)
     try:
         async with open_another(verifier.elsewhere, for_agent=False, network=verifier.network) as clean:
             opened = True
-            return await _run_elsewhere(verifier, clean, carried, list(paths))
+            return await _run_elsewhere(verifier, clean, carried)
     except WorkspaceError as error:
         if opened:
             raise
         raise NotStartedError(str(error)) from error
 
 
-async def _run_elsewhere(verifier: Verifier, clean: Workspace, carried: bytes, paths: list[str]) -> Verified:
+async def _run_elsewhere(verifier: Verifier, clean: Workspace, carried: bytes) -> Verified:
+    if missing := await missing_program(verifier, clean):
+        raise NotStartedError(missing)
     if verifier.carries_workspace:
         await clean.clear(clean.path, mode=None)
         await clean.give(clean.path, verifier.script.user)
     account = await clean.account(verifier.script.user) if clean.users.forced else None
     await clean.executor.ask("unpack", carried, path=clean.base or "/", owner=account and account[:2])
-    return await _run_tests(verifier, clean, [clean.base + path for path in paths])
+    return await _run_tests(verifier, clean)
 
 
-async def _run_tests(verifier: Verifier, workspace: Workspace, agents_paths: list[str]) -> Verified:
+async def _run_tests(verifier: Verifier, workspace: Workspace) -> Verified:
     script, placed = verifier.script, workspace.placed
     if script.files or not (verifier.elsewhere and verifier.elsewhere.holds_tests):
         await workspace.supply(script, TESTS)
-    await workspace.clear(VERIFIER_LOGS)
-    folders = [path for path in agents_paths if path != "/"]
-    await workspace.executor.ask("cut_links", folders=folders, targets=[placed(TESTS), placed(VERIFIER_LOGS)])
+    # Tests that run the agent's code as another user thereby keep it from the reward.
+    await workspace.clear(VERIFIER_LOGS, 0o755)
+    await workspace.give(VERIFIER_LOGS, script.user)
+    await workspace.executor.ask(
+        "cut_links", folders=workspace.writable, targets=[placed(TESTS), placed(VERIFIER_LOGS)]
+    )
     env = {"ROLLMESH_TESTS": placed(TESTS), "ROLLMESH_LOGS": placed(LOGS)}
     if workspace.own_home:
         await workspace.clear(VERIFIER_HOME)
         env["HOME"] = placed(VERIFIER_HOME)
     command = Script(script.command, script.timeout, env={**env, **script.env}, user=script.user)
-    finished = await workspace.run(command, network=verifier.network)
     # What the tests have started of the agent's code must not write the reward after them.
-    await workspace.executor.ask("end_the_rest")
+    finished = await workspace.run(command, network=verifier.network, sweeps=True)
     if broke := _why_broken(finished, verifier):
         return Verified(output=finished.log, cause=broke[0], error=f"the verifier {broke[1]}")
     if verifier.reward == "exit_status":
@@ -84,6 +90,19 @@ async def _run_tests(verifier: Verifier, workspace: Workspace, agents_paths: lis
         return Verified(await _written_scores(workspace, script), finished.log)
     except ValueError as error:
         return Verified(output=finished.log, cause="verifier_no_reward", error=f"the verifier left {error}")
+
+
+async def missing_program(verifier: Verifier, workspace: Workspace) -> str | None:
+    """Ask before the agent has had the sandbox, since afterwards what is missing may be its doing."""
+    script, program = verifier.script, verifier.script.command[0]
+    own = (folder / program.removeprefix(f"{TESTS}/") for folder in reversed(script.files))
+    if program.startswith(f"{TESTS}/") and (file := next(filter(Path.is_file, own), None)):
+        named = re.match(r"\ufeff?#! ?(?:/usr/bin/env +)?([^-\s]\S*)", file.read_text(errors="replace"))
+        program = named[1] if named else "bash" if file.suffix == ".sh" else ""
+    may_come_later = "/" in program and (program[0] != "/" or program.startswith(f"{workspace.path}/"))
+    if not program or may_come_later or await workspace.has_program(program, script.env):
+        return None
+    return f"the verifier needs {program!r}, which its sandbox does not have as a program"
 
 
 def _why_broken(finished: Finished, verifier: Verifier) -> tuple[str, str] | None:
@@ -95,18 +114,17 @@ def _why_broken(finished: Finished, verifier: Verifier) -> tuple[str, str] | Non
 
 
 def _reward_files(script: Script) -> list[str]:
-    """reward.json comes first, unless the tests name only the other: then it is the code under test that wrote it."""
+    """If the tests name only one of the two, the other can only be from the code under test."""
     files = (file for folder in script.files for file in folder.rglob("*") if file.suffix in (".sh", ".py"))
     text = "".join([*script.command, *(file.read_text(errors="replace") for file in files if file.is_file())])
-    return (
-        ["reward.txt", "reward.json"]
-        if "reward.txt" in text and "reward.json" not in text
-        else ["reward.json", "reward.txt"]
-    )
+    # Harbor's rewardkit writes reward.json for the tests that call it.
+    signs = {"reward.json": ("reward.json", "rewardkit"), "reward.txt": ("reward.txt",)}
+    return [name for name, words in signs.items() if any(word in text for word in words)] or list(signs)
 
 
 async def _written_scores(workspace: Workspace, script: Script) -> dict[str, float]:
-    for name in await asyncio.to_thread(_reward_files, script):
+    names = await asyncio.to_thread(_reward_files, script)
+    for name in names:
         if (content := await workspace.read(f"{VERIFIER_LOGS}/{name}", _REWARD_BYTES, unless_locked=True)) is not None:
             try:
                 return read_scores(content, name)
@@ -115,7 +133,7 @@ async def _written_scores(workspace: Workspace, script: Script) -> dict[str, flo
                 raise ValueError(
                     f"{content.decode(errors='replace')!r:.100} in {name}, which is not {wanted}"
                 ) from None
-    raise ValueError(f"no plain, writable reward.json or reward.txt in {VERIFIER_LOGS}")
+    raise ValueError(f"no plain, writable {' or '.join(names)} in {VERIFIER_LOGS}")
 
 
 def read_scores(content: bytes, name: str) -> dict[str, float]:

@@ -9,7 +9,6 @@ from rollmesh.config import Config
 from rollmesh.config.kubernetes import SIDECAR_USER
 from rollmesh.errors import describe
 from rollmesh.workspaces.plan import Surroundings
-from rollmesh_runner.launchers.base import infrastructure_failure
 from rollmesh_runner.launchers.kubernetes.api import NETWORK_ERRORS, KubernetesApi
 from rollmesh_runner.launchers.kubernetes.job_watch import JobWatch
 from rollmesh_runner.launchers.kubernetes.sidecars import SIDECAR
@@ -49,14 +48,13 @@ async def joined(
             PodPrograms(config, started["folder"]),
             users=users,
             own_home=users.forced,
-            flush_spans=partial(_flush, api, watch.pod_name, config.mesh.longest_wait),
+            flush_spans=partial(_flush, api, watch, config.mesh.longest_wait),
         )
 
 
-async def _flush(api: KubernetesApi, pod: str, seconds: float) -> None:
+async def _flush(api: KubernetesApi, watch: JobWatch, seconds: float) -> None:
     with contextlib.suppress(*NETWORK_ERRORS):
-        async with asyncio.timeout(seconds), api.exec(pod, SIDECAR, [*_IN_SIDECAR, "flush"]) as (printed, _):
+        async with asyncio.timeout(seconds), api.exec(watch.pod_name, SIDECAR, [*_IN_SIDECAR, "flush"]) as (printed, _):
             if await printed.read():
                 return
-    failure = infrastructure_failure("sidecar_lost", "the sidecar did not store every span")
-    raise WorkspaceError(failure.error, failure)
+    raise await watch.why_workspace_is_lost()

@@ -8,19 +8,14 @@ from rollmesh.errors import UsageError
 from rollmesh.executor.commands import RESULT_DESCRIPTOR
 from rollmesh.json_types import Json
 from rollmesh.workspaces.plan import (
-    AGENT_LOGS,
-    ARTIFACTS,
     HOST,
-    LOGS,
-    SOLUTION,
     TESTS,
-    VERIFIER_LOGS,
     Surroundings,
     TaskPlan,
 )
 from rollmesh_runner.launchers.kubernetes.confinement import PREFIX, ROOT_CAPABILITIES, security_context
 from rollmesh_runner.launchers.kubernetes.sidecars import mount
-from rollmesh_runner.workspace.sandbox import ATTEMPT_FILES, VERIFIER_HOME, WORK
+from rollmesh_runner.workspace.sandbox import FIXED_FOLDERS
 from rollmesh_sidecar import handover
 
 AGENT_FOLDER = "/opt/agent"
@@ -28,8 +23,6 @@ AGENT_FOLDER = "/opt/agent"
 
 _BUSYBOX = str(handover.FILES / "busybox")
 _RUN_MODULE = [_BUSYBOX, "sh", str(handover.RUN_MODULE)]
-# As mounts, they can't be swapped for links.
-_FOLDERS = (TESTS, SOLUTION, LOGS, VERIFIER_LOGS, AGENT_LOGS, ARTIFACTS, WORK, ATTEMPT_FILES, VERIFIER_HOME)
 # The executor alone has these. With them it makes each command its user's, and takes them away for good.
 _EXECUTORS_CAPABILITIES = ["SETUID", "SETGID", "SETPCAP"]
 
@@ -72,7 +65,7 @@ def furnish(pod: Json, container: Json, surroundings: Surroundings, agents_image
     container["command"] = [*_RUN_MODULE, "rollmesh.executor.pod", str(handover.EXECUTOR), *ROOT_CAPABILITIES]
     container["securityContext"] |= security_context(0, ROOT_CAPABILITIES + _EXECUTORS_CAPABILITIES)
     container["resources"] = _resources(container["resources"], surroundings)
-    for folder in _FOLDERS:
+    for folder in FIXED_FOLDERS:
         if not (folder == TESTS and surroundings.holds_tests):
             container["volumeMounts"].append(_scratch(pod, folder))
     if agents_image:

@@ -108,6 +108,7 @@ class Namespaces:
         os.mkdir(WORK)
         for folder, names in self._carried.items():
             os.mkdir(fresh := f"{PRIVATE}/{os.path.basename(folder)}")
+            os.chmod(fresh, 0o1777)
             for name in names:
                 _carry(f"{folder}/{name}", f"{fresh}/{name}")
             linux.mount(fresh, folder, None, BIND | RECURSIVE)

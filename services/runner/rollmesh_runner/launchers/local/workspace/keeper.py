@@ -43,6 +43,12 @@ def main(plan: dict[str, Any]) -> None:
     os.close(proc)
     root = _mount_image(plan["resolver"]) if plan["image"] else "/"
     layers = _mount_folders(root, plan)
+    # They hold what a setup may go on to delete or change.
+    for lower in [IMAGE] * plan["image"] + [LAYER] * plan["layer"]:
+        linux.unmount(lower)
+    if plan["image"]:
+        linux.mount("/", borrowed := _place(root, BORROWED), None, BIND | RECURSIVE)
+        linux.unmount(borrowed + PRIVATE)
     network = None if plan["namespaces"]["network"] else _closed_network(plan["ports"])
     confinement = Confinement(root, network, list(CAPABILITIES) if plan["image"] else [], limits)
     Executor(channel, channel, confinement, layers).serve()
@@ -56,8 +62,6 @@ def _mount_image(resolver: str) -> str:
     for name in ("/dev", "/proc", "/sys"):
         if os.path.exists(name):
             linux.mount(name, _place(_ROOT, name), None, BIND | RECURSIVE)
-    linux.mount("/", borrowed := _place(_ROOT, BORROWED), None, BIND | RECURSIVE)
-    linux.unmount(borrowed + PRIVATE)
     return _ROOT
 
 
@@ -73,7 +77,7 @@ def _complete_image(resolver: str) -> None:
 
 
 def _mount_folders(root: str, plan: dict[str, Any]) -> list[str]:
-    """Returns the folders that the workspace began as, as commands see them."""
+    """Returns the folders that the workspace began as, by paths that only this process and its forks can follow."""
     workspace = _place(root, plan["path"])
     in_image = IMAGE + workspace.removeprefix(root)
     lowers = [*([in_image] if plan["image"] and os.path.isdir(in_image) else []), *([LAYER] if plan["layer"] else [])]
@@ -82,10 +86,14 @@ def _mount_folders(root: str, plan: dict[str, Any]) -> list[str]:
     elif not plan["image"]:
         os.mkdir(own := f"{PRIVATE}/workspace")
         linux.mount(own, workspace, None, BIND)
-    # Each is a filesystem of its own, so it can't be swapped for a link, and a full workspace leaves the tests room.
-    for name, options in plan["folders"].items():
-        linux.mount("tmpfs", _place(root, name), "tmpfs", NO_SUID | NO_DEVICES, options)
-    return [(BORROWED if plan["image"] else "") + lower for lower in lowers]
+    # As mounts, they can't be swapped for links. Those with room of their own have it when the workspace is full.
+    for number, (name, megabytes) in enumerate(plan["folders"].items()):
+        if megabytes:
+            linux.mount("tmpfs", _place(root, name), "tmpfs", NO_SUID | NO_DEVICES, f"mode=0777,size={megabytes}m")
+        else:
+            os.chmod(shared := files.make_folder(f"{PRIVATE}/folders/{number}"), 0o777)
+            linux.mount(shared, _place(root, name), None, BIND)
+    return [f"/proc/self/fd/{os.open(lower, os.O_PATH)}" for lower in lowers]
 
 
 def _overlay(lowers: list[str], target: str, name: str) -> None:

@@ -19,10 +19,11 @@ from rollmesh.errors import UsageError
 from rollmesh.executor.borrowed import running_module
 from rollmesh.runtime.processes import describe_exit
 from rollmesh.workspaces.hiding import covers, never_copied, secret_paths
-from rollmesh.workspaces.plan import AGENT_LOGS, ARTIFACTS, HOST, LOGS, SOLUTION, TESTS, VERIFIER_LOGS, Surroundings
+from rollmesh.workspaces.plan import HOST, LOGS, SOLUTION, TESTS, VERIFIER_LOGS, Surroundings
 from rollmesh_runner.launchers.local.environment import agents_environment
 from rollmesh_runner.launchers.local.sandbox.bubblewrap import bubblewrap, namespaces_plan, why_none
 from rollmesh_runner.launchers.local.sandbox.mounts import OUR_IMPORT_FOLDERS, data_and_runs, project_view
+from rollmesh_runner.launchers.local.sandbox.namespaces import TEMPORARY
 from rollmesh_runner.launchers.local.sandbox.reach import Reach
 from rollmesh_runner.launchers.local.workspace import keeper
 from rollmesh_runner.launchers.local.workspace.agent_programs import HostPrograms, files_of_agent
@@ -30,10 +31,9 @@ from rollmesh_runner.launchers.local.workspace.cache import FolderCache, cache_f
 from rollmesh_runner.launchers.local.workspace.images import ImageStore, UnpackedImage
 from rollmesh_runner.launchers.local.workspace.layers import layer_of
 from rollmesh_runner.workspace.executor_client import ExecutorClient, WorkspaceError
-from rollmesh_runner.workspace.sandbox import ATTEMPT_FILES, VERIFIER_HOME, WORK, Users, Workspace
+from rollmesh_runner.workspace.sandbox import FIXED_FOLDERS, VERIFIER_HOME, WORK, Users, Workspace
 
 _DEFAULT_PROCESSES = 2048
-_FOLDERS = (TESTS, SOLUTION, LOGS, VERIFIER_LOGS, AGENT_LOGS, ARTIFACTS, WORK, ATTEMPT_FILES, VERIFIER_HOME)
 _KEEPER = running_module(keeper.__name__, [str(folder) for folder in OUR_IMPORT_FOLDERS])
 
 
@@ -78,18 +78,18 @@ class LocalWorkspaces:
         base = os.path.realpath(tempfile.mkdtemp(prefix="workspace-"))
         stack.push_async_callback(asyncio.to_thread, remove_tree, Path(base))
         path = base + (surroundings.path or "/workspace")
-        for folder in (path, *(base + name for name in _FOLDERS)):
+        for folder in (path, *(base + name for name in FIXED_FOLDERS)):
             os.makedirs(folder, exist_ok=True)
         executor = await stack.enter_async_context(_keeper([], {"namespaces": None}))
         env = agents_environment(self._config, sandboxed=False) | dict(surroundings.env)
-        return Workspace(executor, path, env, HostPrograms(self._config, ""), base=base)
+        return Workspace(executor, path, env, HostPrograms(self._config, ""), base=base, writable=[base])
 
     async def _sandboxed(
         self, surroundings: Surroundings, for_agent: bool, stack: contextlib.AsyncExitStack
     ) -> Workspace:
         config, is_host = self._config, surroundings.image == HOST
         image = None if is_host else await stack.enter_async_context(self.images.using(surroundings.image))
-        path = surroundings.path or (image.folder if image else "/workspace")
+        path = os.path.normpath(surroundings.path or (image.folder if image else "/workspace"))
         # Only root can give a sandbox more than one user.
         users = Users(image.user) if image and os.getuid() == 0 else Users()
         layer = None
@@ -109,6 +109,7 @@ class LocalWorkspaces:
             HostPrograms(config, keeper.BORROWED if image else ""),
             users=users,
             own_home=not image,
+            writable=["/"] if image else [path, LOGS, WORK, *TEMPORARY],
             has_files=bool(layer),
             entrypoint=image.entrypoint if image else (),
         )
@@ -124,9 +125,8 @@ class LocalWorkspaces:
     def _plan(self, surroundings: Surroundings, for_agent: bool) -> dict[str, Any]:
         settings = self._config.sandbox
         megabytes = min(settings.work_megabytes, surroundings.storage_megabytes or settings.work_megabytes)
-        room = dict.fromkeys([TESTS, SOLUTION], limits.ARCHIVE_BYTES // limits.MIB) | {ATTEMPT_FILES: 128}
-        room |= dict.fromkeys([VERIFIER_LOGS, VERIFIER_HOME], max(megabytes, 64))
-        folders = {name: f"mode=0777,size={room.get(name, megabytes)}m" for name in _FOLDERS}
+        own_room = min(max(megabytes, 64), limits.ARCHIVE_BYTES // limits.MIB)
+        folders = {name: own_room if name in (TESTS, VERIFIER_LOGS, VERIFIER_HOME) else None for name in FIXED_FOLDERS}
         if not for_agent and surroundings.image != HOST and surroundings.holds_tests:
             del folders[TESTS]
         resolver = Path("/etc/resolv.conf")
