@@ -125,7 +125,7 @@ class Commands:
 
     def _start(self, order: dict[str, Any], stdin: bytes, captures: list[list[Capture]]) -> tuple[int, list[int]]:
         pipes = [os.pipe() for _ in captures]
-        with open(os.memfd_create("stdin"), "w+b") as given:
+        with linux.memory_file() as given:
             given.write(stdin)
             given.seek(0)
             if (pid := os.fork()) == 0:

@@ -70,6 +70,8 @@ class Executor:
                 return self._commands.run(request, payload, self._requests, self._receive_interrupt)
             case "spare_running":
                 return self._commands.spare_running()
+            case "is_busy":
+                return any(one.is_busy for one in process_tree.descendants())
             case "end_the_rest":
                 return self._commands.end_the_rest()
             case "unpack":

@@ -14,6 +14,8 @@ import subprocess
 import sys
 import urllib.parse
 
+from rollmesh.runtime.linux import memory_file
+
 SYSTEM = """You work in a Linux shell. To run a command, write it in a block:
 ```bash
 COMMAND
@@ -54,7 +56,7 @@ def _ask(messages: list[dict[str, str]]) -> str | None:
 def _run(command: str) -> str:
     seconds, shell = float(os.environ.get("TERMINAL_COMMAND_SECONDS", "60")), shutil.which("bash") or "sh"
     # A file, since a server that the command leaves behind would hold a pipe open.
-    with open(os.memfd_create("output"), "w+b") as output:
+    with memory_file() as output:
         try:
             process = subprocess.Popen(
                 [shell, "-c", command], stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True

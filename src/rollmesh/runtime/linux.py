@@ -6,13 +6,14 @@ import os
 import socket
 import struct
 from collections.abc import Collection
+from typing import BinaryIO
 
 NEW_MOUNTS, NEW_IPC, NEW_USERS, NEW_PIDS, NEW_NETWORK = 0x20000, 0x8000000, 0x10000000, 0x20000000, 0x40000000
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC, REMOUNT, BIND, RECURSIVE = 1, 2, 4, 8, 0x20, 0x1000, 0x4000
 CAPABILITIES = {"CHOWN": 0, "DAC_OVERRIDE": 1, "FOWNER": 3, "FSETID": 4, "KILL": 5, "SETGID": 6, "SETUID": 7}
 CAPABILITIES |= {"NET_BIND_SERVICE": 10}
 
-_DETACH = 2
+_CLOSE_ON_EXEC, _DETACH = 1, 2
 _PR_SET_DUMPABLE, _PR_CAPBSET_DROP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 4, 24, 36, 38
 _CAPABILITY_HEADER = struct.pack("Ii", 0x20080522, 0)
 _SIOCSIFFLAGS, _LOOPBACK_UP = 0x8914, struct.pack("16sH22x", b"lo", 1)
@@ -37,6 +38,13 @@ def unmount(path: str) -> None:
 def make_read_only(path: str) -> None:
     kept = os.statvfs(path).f_flag & (NO_SUID | NO_DEVICES | NO_EXEC)
     mount("none", path, None, REMOUNT | BIND | READ_ONLY | kept)
+
+
+def memory_file() -> BinaryIO:
+    """It needs no folder. Some builds of Python, such as conda-forge's, lack `os.memfd_create`."""
+    if (descriptor := _libc.memfd_create(b"rollmesh", _CLOSE_ON_EXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return open(descriptor, "w+b")
 
 
 def raise_loopback() -> None:

@@ -25,6 +25,7 @@ class Descendant(NamedTuple):
     started: int
     threads: int
     resident_bytes: int
+    is_busy: bool
 
 
 class TreeLimits(NamedTuple):
@@ -77,7 +78,8 @@ def descendants() -> list[Descendant]:
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb", buffering=0) as stat:
             fields = stat.read(4096).rpartition(b")")[2].split()
             parent, session, started, threads, pages = (int(fields[place]) for place in (1, 3, 19, 17, 21))
-            children[parent].append(Descendant(int(name), parent, session, started, threads, pages * _PAGE))
+            is_busy = fields[0] in b"RD"
+            children[parent].append(Descendant(int(name), parent, session, started, threads, pages * _PAGE, is_busy))
     found = children.pop(os.getpid(), [])
     for one in found:
         found += children.pop(one.pid, [])

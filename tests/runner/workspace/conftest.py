@@ -22,6 +22,9 @@ def image_store(tmp_path_factory):
         for source, target in {program: f"/bin/{name}", **{one: one for one in shared_libraries(program)}}.items():
             (copy := Path(f"{folder}/base/root{target}")).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(source, copy)
+    [libc] = (folder / "base").rglob("libc.so.6")
+    for name in ("librt.so.1", "libpthread.so.0", "libdl.so.2", "libm.so.6"):  # the rest of what any glibc image has
+        shutil.copy("/" / libc.relative_to(folder / "base/root").with_name(name), libc.parent)
     files = {
         "storage.conf": f'[storage]\ndriver = "vfs"\ngraphroot = "{folder}/store"\nrunroot = "{folder}/run"\n',
         "base/root/etc/passwd": "root:x:0:0::/root:/bin/bash\nworker:x:1500:1500::/home/worker:/bin/sh\n",

@@ -21,7 +21,7 @@ from rollmesh_runner.workspace.executor_client import WorkspaceError
 from rollmesh_runner.workspace.sandbox import ATTEMPT_FILES, Finished, Opener, Workspace
 from rollmesh_runner.workspace.verifying import NotStartedError, Verified, missing_program, verify
 
-_STARTED, _ENTRYPOINT_SECONDS = f"{ATTEMPT_FILES}/started", 15
+_STARTED, _ENTRYPOINT_SECONDS, _QUIET_LOOKS = f"{ATTEMPT_FILES}/started", 15, 4
 Actor = Callable[[Workspace, Step], Awaitable[AgentResult]]
 
 
@@ -62,11 +62,13 @@ class Episode:
         await workspace.executor.ask("snapshot", folder=workspace.path, untouched=untouched)
 
     async def _start_entrypoint(self, wait: bool) -> None:
-        """One that runs its arguments has by then started its services."""
+        """With no health check to tell, its services are taken to be up once it runs its arguments and all is quiet."""
         command = (*self.workspace.entrypoint, "sh", "-c", f": > {_STARTED}; exec sleep 2147483647")
         await self.workspace.run(Script(command), background=True)
-        deadline = time.monotonic() + _ENTRYPOINT_SECONDS
-        while wait and time.monotonic() < deadline and await self.workspace.read(_STARTED, 1) is None:
+        deadline, quiet = time.monotonic() + _ENTRYPOINT_SECONDS, 0
+        while wait and quiet < _QUIET_LOOKS and time.monotonic() < deadline:
+            has_started = await self.workspace.read(_STARTED, 1) is not None
+            quiet = quiet + 1 if has_started and not await self.workspace.executor.ask("is_busy") else 0
             await asyncio.sleep(0.05)
 
     async def act(self, actor: Actor) -> AgentResult:
