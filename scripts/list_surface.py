@@ -24,6 +24,7 @@ from rollmesh.config import Config
 from rollmesh.config.grader import GraderConfig
 from rollmesh.config.inference import VLLM_KEY_VARIABLE
 from rollmesh.config.loading import sections_in
+from rollmesh.executor.terminal_agent import SECONDS_VARIABLE, TURNS_VARIABLE
 from rollmesh.graders import Transcript
 from rollmesh.graders.loading import built_in_class
 from rollmesh.rpc.credentials import SECRET_VARIABLE, TOKEN_VARIABLE
@@ -35,6 +36,7 @@ from rollmesh_learner.reporting.progress import Progress
 from rollmesh_runner.launchers.agent_env import mesh_variables
 from rollmesh_runner.launchers.local.fork_client import NO_ATTEMPT
 from rollmesh_runner.telemetry import metrics as runner_metrics
+from rollmesh_runner.workspace.verifying import FOLDER_VARIABLES
 from rollmesh_scheduler.telemetry import metrics as scheduler_metrics
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -103,7 +105,9 @@ def series(family: Any, labels: Iterable[str]) -> Iterator[str]:
 def span_attributes() -> Iterator[str]:
     """They stand in the source as keys of dicts, or as constants."""
     for file in (*ROOT.glob("services/**/*.py"), *ROOT.glob("src/rollmesh/telemetry/*.py")):
-        for found in re.finditer(r'(?:= |=|(?=\S+":))"((?:rollmesh|gen_ai)\.(?!json)[a-z_.]+)"', file.read_text()):
+        for found in re.finditer(
+            r'(?:= |=|(?=\S+":))"((?:rollmesh|gen_ai)\.(?!json|executor)[a-z_.]+)"', file.read_text()
+        ):
             yield f"span attribute {found[1]}"
 
 
@@ -117,6 +121,7 @@ def surface() -> set[str]:
         *(line for name, value in objects.items() for line in members(value, name)),
         *(f"variable {name}" for name in mesh_variables("", "", NO_ATTEMPT, "")),
         *(f"variable {name}" for name in (SECRET_VARIABLE, TOKEN_VARIABLE, VLLM_KEY_VARIABLE)),
+        *(f"variable {name}" for name in (*FOLDER_VARIABLES, TURNS_VARIABLE, SECONDS_VARIABLE)),
         *grader_arguments(),
         *metrics(),
         *span_attributes(),

@@ -21,6 +21,7 @@ SYSTEM = """You work in a Linux shell. To run a command, write it in a block:
 COMMAND
 ```
 You are then shown its output. When the task is done, reply without a block."""
+TURNS_VARIABLE, SECONDS_VARIABLE = "TERMINAL_MAX_TURNS", "TERMINAL_COMMAND_SECONDS"
 _BLOCK = re.compile(r"```(?:bash|sh|shell|console)?[ \t]*\n(.*?)(?:^```|\Z)|```\w+\n.*?^```", re.DOTALL | re.MULTILINE)
 _SHOWN_BYTES = 8000
 
@@ -28,7 +29,7 @@ _SHOWN_BYTES = 8000
 def main() -> None:
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": sys.stdin.read()}]
     reply = ""
-    for _ in range(int(os.environ.get("TERMINAL_MAX_TURNS", "30"))):
+    for _ in range(int(os.environ.get(TURNS_VARIABLE, "30"))):
         if (answer := _ask(messages)) is None:
             break
         reply = answer
@@ -54,7 +55,7 @@ def _ask(messages: list[dict[str, str]]) -> str | None:
 
 
 def _run(command: str) -> str:
-    seconds, shell = float(os.environ.get("TERMINAL_COMMAND_SECONDS", "60")), shutil.which("bash") or "sh"
+    seconds, shell = float(os.environ.get(SECONDS_VARIABLE, "60")), shutil.which("bash") or "sh"
     # A file, since a server that the command leaves behind would hold a pipe open.
     with memory_file() as output:
         try:

@@ -15,6 +15,7 @@ from rollmesh.workspaces.plan import LOGS, TESTS, VERIFIER_LOGS, Script, Verifie
 from rollmesh_runner.workspace.executor_client import WorkspaceError
 from rollmesh_runner.workspace.sandbox import VERIFIER_HOME, Finished, Opener, Workspace
 
+FOLDER_VARIABLES = {"ROLLMESH_TESTS": TESTS, "ROLLMESH_LOGS": LOGS}
 _REWARD_BYTES = 64 << 10
 _MOST_SCORES = 100
 
@@ -75,7 +76,7 @@ async def _run_tests(verifier: Verifier, workspace: Workspace) -> Verified:
     await workspace.executor.ask(
         "cut_links", folders=workspace.writable, targets=[placed(TESTS), placed(VERIFIER_LOGS)]
     )
-    env = {"ROLLMESH_TESTS": placed(TESTS), "ROLLMESH_LOGS": placed(LOGS)}
+    env = {name: placed(folder) for name, folder in FOLDER_VARIABLES.items()}
     if workspace.own_home:
         await workspace.clear(VERIFIER_HOME)
         env["HOME"] = placed(VERIFIER_HOME)
