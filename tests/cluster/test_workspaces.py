@@ -8,10 +8,12 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.v1.scheduler_pb2 import FAULT_INFRASTRUCTURE
-from tests.cluster.cluster import AGENTS, HERE, IMAGES, new_namespace, pod_settings
+from tests.cluster.cluster import AGENTS, HERE, IMAGES, ON_KUBE_NODE, ROOT, new_namespace, pod_settings
 from tests.cluster.launching import new_job, start_peer
-from tests.runner.workspace.attempts import SOLVES, play_with, player, write_project
+from tests.runner.workspace.attempts import SOLVES, WRITES_REWARD, play_with, player, write_project
 from tests.runner.workspace.contract import WorkspaceContract
+from tests.support.ports import free_ports
+from tests.support.project import Project
 
 
 @functools.cache
@@ -48,13 +50,14 @@ class TestInPod(WorkspaceContract):
 async def test_root_agent_cannot_become_the_sidecar_or_reach_the_executor_or_the_network(play_project, site, tmp_path):
     script = f"""
         id -u; touch /bin/own && echo writes
+        perl -MIO::Socket::INET -e 'IO::Socket::INET->new(LocalAddr => "127.0.0.1:80") or die' && echo binds
         setpriv --reuid 1337 true || echo stays; cat /proc/1/environ || echo closed
         (: > /dev/tcp/{site.peer_ip}/7100) || echo shut; {SOLVES}
     """
     agent = {"command": ["bash", "-c", f"({script}) 2>/dev/null"]}
     project = write_project(tmp_path / "project", agent=agent, workspace={"image": built("workspace")})
     played = await play_project(project, "runner.kubernetes.allow_root=true")
-    assert (played.printed.split(), played.reward) == (["0", "writes", "stays", "closed", "shut"], 1)
+    assert (played.printed.split(), played.reward) == (["0", "writes", "binds", "stays", "closed", "shut"], 1)
 
 
 async def test_agent_comes_from_its_own_image_and_the_tests_may_have_the_network(play_project, site, tmp_path):
@@ -66,6 +69,21 @@ async def test_agent_comes_from_its_own_image_and_the_tests_may_have_the_network
     project = write_project(tmp_path / "project", tests, verifier={"fresh": True, "network": True}, **sections)
     played = await play_project(project)
     assert (played.agent.output_json, played.reward) == ('"/workspace 1000"', 1), played
+
+
+async def test_harbor_tasks_entrypoint_serves_until_the_tests(play_project, tmp_path):
+    task = {
+        "task.toml": "",
+        "instruction.md": "Write it.",
+        "environment/Dockerfile": 'FROM base\nENTRYPOINT ["sh", "-c", "echo $$ > /tmp/server; exec \\"$@\\"", "-"]',
+        "tests/test.sh": f"kill -0 $(cat /tmp/server) && {WRITES_REWARD}",
+        "tests/expected.txt": "42\n",
+    }
+    files = {f"set/one/{name}": text for name, text in task.items()}
+    sections = {"workspace": None, "verifier": None, "data": {"train": {"harbor": "set"}}}
+    project = write_project(tmp_path / "project", files=files, **sections)
+    played = await play_project(project, f"workspace.image={built('workspace')}")
+    assert played.reward == 1, played
 
 
 async def test_pod_that_is_deleted_under_its_agent_is_the_meshs_fault(play, site):
@@ -83,3 +101,18 @@ async def test_pod_that_is_deleted_under_its_agent_is_the_meshs_fault(play, site
     await asyncio.to_thread(site.namespace.wait_until, lambda: not site.namespace.leftovers(), "earlier pods to go")
     played, _ = await asyncio.gather(play("touch started; sleep 600"), delete())
     assert (played.agent.failure.fault, played.agent.failure.cause) == (FAULT_INFRASTRUCTURE, "pod_deleted")
+
+
+@pytest.mark.skipif(not ON_KUBE_NODE, reason="pods have to reach this machine")
+def test_terminal_agent_solves_a_harbor_task_in_a_pod_with_a_whole_mesh(site, tmp_path):
+    project, (scheduler, gateway) = Project(tmp_path), (f"10.244.0.1:{port}" for port in free_ports(2))
+    settings = {
+        "mesh": {"listen": "0.0.0.0", "scheduler": scheduler, "gateway": gateway},
+        "runner": {"kind": "kubernetes", "kubernetes": pod_settings() | {"namespace": site.namespace.name}},
+        "inference": {"engine": "dummy", "dummy": {"replies": ["```bash\ncp archive.txt summary.txt\n```"]}},
+        "workspace.image": built("workspace"),
+        "run.dir": str(project.run),
+    }
+    overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    result = project.json("eval", ROOT / "examples" / "terminal", *overrides, "--limit", 2)
+    assert (result["scored"], result["reward"], result["refused_calls"]) == (2, 0.5, 0)

@@ -1,5 +1,7 @@
 """From a Harbor task's folder to its plan."""
 
+import contextlib
+import json
 import posixpath
 import re
 from collections.abc import Mapping
@@ -46,7 +48,9 @@ class HarborTask:
         surroundings = self._surroundings(table.environment, context)
         # With no Dockerfile to use them, the folder's files are the workspace's.
         files = context if context.is_dir() and not (context / "Dockerfile").exists() else None
-        surroundings = replace(surroundings, files=files, user=table.agent.user, starts_entrypoint=True)
+        surroundings = replace(
+            surroundings, files=files, user=table.agent.user, starts_entrypoint=True, entrypoint=self._entrypoint()
+        )
         pairs = zip(table.steps or [StepTable(name="only")], step_folders(self._folder, table), strict=True)
         first, *later = (self._step(step, folder, surroundings) for step, folder in pairs)
         skills = table.environment.skills_dir
@@ -57,9 +61,22 @@ class HarborTask:
 
     def dockerfiles_folder(self) -> str | None:
         """The last WORKDIR, for when the task runs in another image than its own."""
-        file = self._folder / "environment" / "Dockerfile"
-        found = re.findall(r"(?im)^\s*WORKDIR\s+(/\S*)\s*$", file.read_text(errors="replace")) if file.exists() else []
+        found = [folder for folder in self._instructions("WORKDIR") if re.fullmatch(r"/\S*", folder)]
         return posixpath.normpath(found[-1]) if found else None
+
+    def _entrypoint(self) -> tuple[str, ...]:
+        if not (found := self._instructions("ENTRYPOINT")):
+            return ()
+        with contextlib.suppress(ValueError):
+            if isinstance(words := json.loads(found[-1]), list):
+                return tuple(map(str, words))
+        return ("/bin/sh", "-c", found[-1])
+
+    def _instructions(self, name: str) -> list[str]:
+        """The arguments of each instruction of that name in the Dockerfile."""
+        file = self._folder / "environment" / "Dockerfile"
+        text = file.read_text(errors="replace") if file.exists() else ""
+        return re.findall(rf"(?im)^\s*{name}[ \t]+(.*\S)", re.sub(r"\\[ \t]*\n", "", text))
 
     def _surroundings(self, environment: EnvironmentTable, context: Path) -> Surroundings:
         name, has_dockerfile = environment.docker_image or "", (context / "Dockerfile").exists()

@@ -38,6 +38,8 @@ class Surroundings:
     memory_megabytes: int | None = None
     storage_megabytes: int | None = None
     starts_entrypoint: bool = False
+    entrypoint: tuple[str, ...] = ()
+    """The one in the task's Dockerfile, for a launcher that can't read the image's."""
     holds_tests: bool = False
     """Whether the image has /tests itself, as one that was built for a verifier may."""
 

@@ -58,6 +58,20 @@ def test_tasks_own_limits_hold_unless_the_config_sets_them(harbor, tmp_path, mon
 
 
 @pytest.mark.parametrize(
+    ("lines", "entrypoint"),
+    [
+        (b"# ENTRYPOINT /no", ()),
+        (b'ENTRYPOINT ["/no"]\r\n  entrypoint ["/start", \\\r\n  "a b"]\r\n', ("/start", "a b")),
+        (b"ENTRYPOINT [ -e a ] && /start", ("/bin/sh", "-c", "[ -e a ] && /start")),
+        (b'ENTRYPOINT ["/no"]\nENTRYPOINT []', ()),
+    ],
+)
+def test_plan_has_the_dockerfiles_entrypoint_for_pods(harbor, lines, entrypoint):
+    project = harbor("", {"environment/Dockerfile": b"FROM base\n" + lines})
+    assert first_plan(project, "workspace.image=pushed").surroundings.entrypoint == entrypoint
+
+
+@pytest.mark.parametrize(
     ("settings", "files", "message"),
     [
         ("[agent", {}, r"one/task\.toml: not valid TOML"),
@@ -109,6 +123,11 @@ class TestRunning:
         assert (played.printed, played.reward) == ("/srv\nanswer.txt", 1)
         monkeypatch.setattr("rollmesh_runner.launchers.local.workspace.images._BUILDERS", ())
         assert (await play_locally(project)).reward == 1
+
+    async def test_entrypoint_that_the_image_lacks_is_not_the_agents_fault(self, harbor):
+        played = await play_locally(harbor("", {"environment/Dockerfile": f'FROM {BASE}\nENTRYPOINT ["./start"]\n'}))
+        assert played.agent.failure.cause == "setup_failed"
+        assert "ENTRYPOINT is './start'" in played.agent.failure.error
 
     @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a sandbox several users")
     async def test_agent_and_verifier_run_as_their_users_with_their_variables(self, harbor):

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
+from posixpath import join
 from statistics import fmean
 
 from rollmesh import limits
@@ -63,6 +64,9 @@ class Episode:
 
     async def _start_entrypoint(self, wait: bool) -> None:
         """With no health check to tell, its services are taken to be up once it runs its arguments and all is quiet."""
+        program = self.workspace.entrypoint[0]
+        if not await self.workspace.has_program(join(self.workspace.path, program) if "/" in program else program, {}):
+            raise WorkspaceError(f"the task's ENTRYPOINT is {program!r}, which its image does not have as a program")
         command = (*self.workspace.entrypoint, "sh", "-c", f": > {_STARTED}; exec sleep 2147483647")
         await self.workspace.run(Script(command), background=True)
         deadline, quiet = time.monotonic() + _ENTRYPOINT_SECONDS, 0

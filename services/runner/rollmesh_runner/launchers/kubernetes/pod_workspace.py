@@ -48,6 +48,7 @@ async def joined(
             PodPrograms(config, started["folder"]),
             users=users,
             own_home=users.forced,
+            entrypoint=surroundings.entrypoint,
             flush_spans=partial(_flush, api, watch, config.mesh.longest_wait),
         )
 
