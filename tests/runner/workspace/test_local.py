@@ -251,6 +251,10 @@ async def test_what_the_setup_has_deleted_is_gone_from_every_layer(play_in_image
         assert (played.printed, played.diff) == ("", "")
 
 
+async def test_image_sees_none_of_the_sandboxs_private_folders(play_in_image):
+    assert (await play_in_image("ls -A /rollmesh/host/rollmesh")).printed == ""
+
+
 async def test_executor_loads_no_code_from_the_image(play_in_image):
     folder, code = os.path.dirname(os.__file__), "open('/workspace/answer.txt', 'w').write('42')"
     plants = "; ".join(f'echo "{code}" > {folder}/{name}.py' for name in ("gzip", "warnings", "encodings/idna"))

@@ -48,7 +48,8 @@ def main(plan: dict[str, Any]) -> None:
         linux.unmount(lower)
     if plan["image"]:
         linux.mount("/", borrowed := _place(root, BORROWED), None, BIND | RECURSIVE)
-        linux.unmount(borrowed + PRIVATE)
+        while os.path.ismount(borrowed + PRIVATE):  # there are two, one over the other
+            linux.unmount(borrowed + PRIVATE)
     network = None if plan["namespaces"]["network"] else _closed_network(plan["ports"])
     confinement = Confinement(root, network, list(CAPABILITIES) if plan["image"] else [], limits)
     Executor(channel, channel, confinement, layers).serve()
