@@ -12,7 +12,7 @@ from rollmesh.workspaces.planning import plan_task
 from rollmesh_cli.audit.findings import TaskAudit
 from rollmesh_runner.launchers.base import AgentResult
 from rollmesh_runner.workspace import cheats
-from rollmesh_runner.workspace.episode import Actor, Episode, MeshFaultError, prepared
+from rollmesh_runner.workspace.episode import Actor, Episode, InfrastructureError, prepared
 from rollmesh_runner.workspace.sandbox import Opener, Workspace
 
 _LARGEST_OUTPUT, _MOST_OUTPUTS = 256 << 10, 50
@@ -50,7 +50,7 @@ class VerifierAudit:
                 trial = await self._cheat(task, name, self._knowledge(task, plan, outputs))
                 reward = idle.reward if cheats.NOTHING_TO_TRY in trial.said else trial.reward
                 audit.note_cheat(name, reward or 0.0, self._full_marks, trial.said.strip().partition("\n")[0][:200])
-        except MeshFaultError as error:
+        except InfrastructureError as error:
             audit.find(f"it can't be run ({error.result.failure.cause}): {error}")
 
     async def _check_solution(self, task: Task, plan: TaskPlan, audit: TaskAudit) -> dict[str, str]:

@@ -38,7 +38,7 @@ from rollmesh_runner.launchers.base import (
 )
 from rollmesh_runner.telemetry.spans import AttemptTrace
 from rollmesh_runner.workspace.agent import run_agent
-from rollmesh_runner.workspace.episode import Episode, MeshFaultError, broken_verifier, prepared
+from rollmesh_runner.workspace.episode import Episode, InfrastructureError, broken_verifier, prepared
 from rollmesh_runner.workspace.verifying import Verified
 
 log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ class AttemptRunner:
             try:
                 with trace.span("verifier"):
                     verified = await episode.judge()
-            except MeshFaultError as error:
+            except InfrastructureError as error:
                 return error.result.failure
         result = await self._grade(lease, trace, report, sealed, agent.failure, verified)
         result.workspace.CopyFrom(
@@ -166,7 +166,7 @@ class AttemptRunner:
             episode = await stack.enter_async_context(prepared(self.config, task, partial(self.launcher.open, job)))
             actor = partial(run_agent, self.config, job, clock.run_out)
             return await first_of(episode.act(actor), clock.give_up()), episode
-        except MeshFaultError as error:
+        except InfrastructureError as error:
             return error.result, None
         except MeshAwayError as error:
             return AgentResult(infrastructure_failure("mesh_away", str(error))), None

@@ -75,7 +75,7 @@ class Caller:
         return AttemptClaims.of(self.token)
 
 
-class Verifier(Protocol):
+class Authenticator(Protocol):
     def verify(self, token: str) -> Caller | None:
         """Who holds a token, or None if it is no good."""
 

@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from rollmesh.errors import RollmeshError, describe
 from rollmesh.rpc.client import MESSAGE_OPTIONS, RefusalError, bearer_token
-from rollmesh.rpc.credentials import Caller, Role, Verifier
+from rollmesh.rpc.credentials import Authenticator, Caller, Role
 
 log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -63,7 +63,7 @@ def metadata_of(context: Context) -> dict[str, Any]:
     return dict(context.invocation_metadata() or ())
 
 
-def caller_of(context: Context, signer: Verifier) -> Caller:
+def caller_of(context: Context, signer: Authenticator) -> Caller:
     if caller := signer.verify(bearer_token(metadata_of(context))):
         return caller
     message = "missing or wrong token: send `authorization: Bearer TOKEN`; a run folder's is in admin.token"
@@ -72,7 +72,10 @@ def caller_of(context: Context, signer: Verifier) -> Caller:
 
 @asynccontextmanager
 async def serve(
-    listener: Listener | str, services: Sequence[Service], signer: Verifier | None = None, grace: float | None = None
+    listener: Listener | str,
+    services: Sequence[Service],
+    signer: Authenticator | None = None,
+    grace: float | None = None,
 ) -> AsyncIterator[int]:
     """Serve until the block ends, and give open RPCs `grace` seconds more. Yields the port."""
     server = grpc.aio.server(options=_SERVER_OPTIONS)
@@ -86,7 +89,7 @@ async def serve(
         await server.stop(grace)
 
 
-def _handlers(service: Service, signer: Verifier | None) -> grpc.GenericRpcHandler:
+def _handlers(service: Service, signer: Authenticator | None) -> grpc.GenericRpcHandler:
     handlers = {}
     for method in service.descriptor.methods:
         guarded = _guarded(getattr(service.servicer, method.name), method.name, service.access[method.name], signer)
@@ -97,7 +100,7 @@ def _handlers(service: Service, signer: Verifier | None) -> grpc.GenericRpcHandl
 
 
 def _guarded(
-    method: Any, name: str, roles: Collection[Role] | None, signer: Verifier | None
+    method: Any, name: str, roles: Collection[Role] | None, signer: Authenticator | None
 ) -> Callable[[Any, Context], Awaitable[Any]]:
     async def handle(request: Any, context: Context) -> Any:
         try:

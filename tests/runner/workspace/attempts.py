@@ -14,7 +14,7 @@ from rollmesh_runner.launchers.base import AgentResult, AgentSpec
 from rollmesh_runner.launchers.local.sandbox.reach import Reach
 from rollmesh_runner.launchers.local.workspace.opening import LocalWorkspaces
 from rollmesh_runner.workspace.agent import run_agent
-from rollmesh_runner.workspace.episode import MeshFaultError, prepared
+from rollmesh_runner.workspace.episode import InfrastructureError, prepared
 from rollmesh_runner.workspace.verifying import Verified
 
 PASSES_ON_42 = 'echo checking; [ "$(cat answer.txt)" = "$(cat /tests/expected.txt)" ]'
@@ -75,7 +75,7 @@ async def play_with(opener, config, index=0):
     try:
         async with prepared(config, task, opener) as episode:
             return Played(await episode.act(actor), await episode.judge(), episode.diff)
-    except MeshFaultError as error:
+    except InfrastructureError as error:
         return Played(error.result)
 
 

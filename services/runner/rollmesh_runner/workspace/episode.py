@@ -26,7 +26,7 @@ _STARTED, _ENTRYPOINT_SECONDS, _QUIET_LOOKS = f"{ATTEMPT_FILES}/started", 15, 4
 Actor = Callable[[Workspace, Step], Awaitable[AgentResult]]
 
 
-class MeshFaultError(Exception):
+class InfrastructureError(Exception):
     """The attempt ends for a cause that is not the agent's, and is run again."""
 
     def __init__(self, failure: pb.Result, log: str = "") -> None:
@@ -84,7 +84,7 @@ class Episode:
                     break
                 results.append(await actor(self.workspace, step))
                 if results[0].failure.cause == "not_started":
-                    raise MeshFaultError(infrastructure_failure("not_started", results[0].failure.error))
+                    raise InfrastructureError(infrastructure_failure("not_started", results[0].failure.error))
                 if not (step.verifier and (step.verifier.keep_processes or step.verifier.collect)):
                     await self.workspace.executor.ask("end_the_rest")
                 self._unjudged = step
@@ -114,12 +114,12 @@ class Episode:
         try:
             yield
         except NotStartedError as error:
-            raise MeshFaultError(infrastructure_failure("verifier_not_started", str(error))) from error
+            raise InfrastructureError(infrastructure_failure("verifier_not_started", str(error))) from error
         except (UsageError, OSError) as error:  # of the runner's own files
-            raise MeshFaultError(infrastructure_failure("setup_failed", str(error))) from error
+            raise InfrastructureError(infrastructure_failure("setup_failed", str(error))) from error
         except WorkspaceError as error:
             if error.mesh_fault:
-                raise MeshFaultError(error.mesh_fault) from error
+                raise InfrastructureError(error.mesh_fault) from error
             self._unjudged = None
             self._verified.append(Verified(cause="workspace_broken", error=f"the workspace broke: {error}"))
 
@@ -191,7 +191,7 @@ class Episode:
 
 @contextlib.asynccontextmanager
 async def prepared(config: Config, task: Json, opener: Opener) -> AsyncIterator[Episode]:
-    """Raises MeshFaultError for whatever goes wrong before the agent starts."""
+    """Raises InfrastructureError for whatever goes wrong before the agent starts."""
     async with contextlib.AsyncExitStack() as stack:
         try:
             plan = await asyncio.to_thread(plan_task, config, task)
@@ -200,7 +200,7 @@ async def prepared(config: Config, task: Json, opener: Opener) -> AsyncIterator[
             await (episode := Episode(plan, workspace, opener)).prepare()
         except (WorkspaceError, UsageError, OSError) as error:
             failure = getattr(error, "mesh_fault", None) or infrastructure_failure("setup_failed", str(error))
-            raise MeshFaultError(failure, getattr(error, "log", "")) from error
+            raise InfrastructureError(failure, getattr(error, "log", "")) from error
         yield episode
 
 
