@@ -26,7 +26,7 @@ FIREWALL = f"""table inet rollmesh {{
   }}
 }}"""
 # With SETUID and SETGID, root could become the sidecar's user. With NET_RAW, it could go round the firewall.
-ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"]
+ROOT_CAPABILITIES = ["CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL"]
 _SHARING = ("hostNetwork", "hostPID", "hostIPC", "shareProcessNamespace")
 
 

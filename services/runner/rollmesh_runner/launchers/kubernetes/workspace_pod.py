@@ -23,6 +23,8 @@ AGENT_FOLDER = "/opt/agent"
 
 _BUSYBOX = str(handover.FILES / "busybox")
 _RUN_MODULE = [_BUSYBOX, "sh", str(handover.RUN_MODULE)]
+# A task's server may listen on a low port, as it can in Docker.
+_COMMANDS_CAPABILITIES = [*ROOT_CAPABILITIES, "NET_BIND_SERVICE"]
 # The executor alone has these. With them it makes each command its user's, and takes them away for good.
 _EXECUTORS_CAPABILITIES = ["SETUID", "SETGID", "SETPCAP"]
 
@@ -62,8 +64,8 @@ def check_plan(plan: TaskPlan) -> None:
 def furnish(pod: Json, container: Json, surroundings: Surroundings, agents_image: str | None) -> None:
     container.pop("args", None)
     container["image"] = surroundings.image.name
-    container["command"] = [*_RUN_MODULE, "rollmesh.executor.pod", str(handover.EXECUTOR), *ROOT_CAPABILITIES]
-    container["securityContext"] |= security_context(0, ROOT_CAPABILITIES + _EXECUTORS_CAPABILITIES)
+    container["command"] = [*_RUN_MODULE, "rollmesh.executor.pod", str(handover.EXECUTOR), *_COMMANDS_CAPABILITIES]
+    container["securityContext"] |= security_context(0, _COMMANDS_CAPABILITIES + _EXECUTORS_CAPABILITIES)
     container["resources"] = _resources(container["resources"], surroundings)
     for folder in FIXED_FOLDERS:
         if not (folder == TESTS and surroundings.holds_tests):
