@@ -51,6 +51,9 @@ NEED_NEWEST = {
     "lfm2": "its CPU build has no kernel for the convolutions",
     "qwen3_5": "its CPU build gives NaN from the second call on",
 }
+_CPU = Path("/proc/cpuinfo").read_text().split()
+if "avx512f" not in _CPU or "amx_tile" in _CPU:
+    NEED_NEWEST["qwen3_moe"] = "it has no float32 kernel for experts on this CPU, and its fallback crashes"
 
 
 def make_family(folder, family):
