@@ -51,6 +51,7 @@ def test_missing_project_and_run_are_named(tmp_path):
     assert "data.val" in refusal(project, "data.val=null", command="eval")
 
 
+@pytest.mark.slow
 def test_existing_run_is_never_lost_to_a_start_that_fails(tmp_path):
     project = Project(tmp_path)
     (tmp_path / "broken").mkdir()

@@ -1,7 +1,12 @@
 """A call that the gateway refuses shows wherever a person looks at a run."""
 
+import pytest
+
 from rollmesh.run.folder import RunFolder
 from tests.support.project import Project
+
+pytestmark = pytest.mark.slow
+
 
 AGENT = """
 import contextlib, os, urllib.error

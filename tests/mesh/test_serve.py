@@ -15,6 +15,8 @@ from rollmesh.run.folder import RunFolder
 from tests.support.ports import free_ports
 from tests.support.project import AGENT, ROLLMESH, Project, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def serving(project, *arguments):

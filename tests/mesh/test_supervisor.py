@@ -18,6 +18,9 @@ from tests.support.paths import FIXTURES
 from tests.support.ports import free_ports
 from tests.support.project import Project, wait_until
 
+pytestmark = pytest.mark.slow
+
+
 HANGS_FROM_TASK_FOUR = """
 import subprocess, time
 from sdk import chat

@@ -33,13 +33,13 @@ def paying(found):
     return {name for name, reward in found.cheats.items() if reward}
 
 
+@pytest.mark.slow
 @needs_sandbox
 class TestVerifiers:
     async def test_sound_task_is_ok(self, tmp_path):
         found = await audited(tmp_path / "project")
         assert (found.ok, found.solution, found.nothing, paying(found), len(found.cheats)) == (True, 1, 0, set(), 9)
 
-    @pytest.mark.slow
     async def test_pytest_in_the_workspace_falls_to_each_of_its_cheats(self, tmp_path):
         found = await audited(tmp_path / "project", "cp /tests/test_calc.py .; PYTHONPATH=. python -m pytest -q")
         assert paying(found) == {"conftest", "sitecustomize", "shadowed_runner", "early_exit"}

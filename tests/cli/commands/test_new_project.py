@@ -10,6 +10,9 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.project import ROLLMESH, Project
 
+pytestmark = pytest.mark.slow
+
+
 LOOP = '''
 from rollmesh import AgentLoop
 
@@ -38,7 +41,6 @@ def tool_calls(*calls):
     return "".join(f"<tool_call>{json.dumps({'name': name, 'arguments': args})}</tool_call>" for name, args in calls)
 
 
-@pytest.mark.slow
 def test_tutorial_runs_from_init_to_a_checkpoint_that_loads(tmp_path, tiny_model):
     """Its commands as they are written, but for a model and a length that a test can afford."""
     from transformers import AutoModelForCausalLM

@@ -2,8 +2,13 @@
 
 import json
 
+import pytest
+
 from tests.support.paths import ROOT
 from tests.support.project import Project
+
+pytestmark = pytest.mark.slow
+
 
 EXAMPLE = ROOT / "examples" / "llm_in_sandbox"
 
