@@ -96,3 +96,8 @@ def services_base():
     if ON_KUBE_NODE and any(wheels.glob("torch-*-cp311-*.whl")):
         return IMAGES.built("rollmesh-python311", HERE / "python311.Dockerfile", HERE, ["python311.Dockerfile"])
     return None
+
+
+@functools.cache
+def built(name):
+    return IMAGES.published(IMAGES.built(f"rollmesh-{name}", HERE / f"{name}.Dockerfile", HERE, [f"{name}.Dockerfile"]))

@@ -77,9 +77,8 @@ def logs(namespace):
 
 
 @contextlib.contextmanager
-def trained(folder, *arguments):
+def trained(folder, project, *arguments):
     """The namespace of a mesh whose learner has finished."""
-    project = make_project(folder / "project")
     options = ["--build", cluster.BUILD, "--publish", cluster.PUBLISH, "--registry", cluster.REGISTRY]
     if base := cluster.services_base():
         options += ["--base", base]
@@ -87,14 +86,15 @@ def trained(folder, *arguments):
         stand_in = cluster.stand_in_image()
         options += ["--postgres-image", stand_in, f"runner.kubernetes.envoy_image={stand_in}"]
     with cluster.new_namespace() as namespace, volumes(namespace, folder):
-        up(namespace, project, *SETTINGS, *arguments, *options)
+        up(namespace, project, *arguments, *options)
         namespace.wait_until(lambda: learner_has_ended(namespace), "the training", timeout=1800)
         yield namespace
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with trained(tmp_path_factory.mktemp("mesh")) as namespace:
+    folder = tmp_path_factory.mktemp("mesh")
+    with trained(folder, make_project(folder / "project"), *SETTINGS) as namespace:
         yield namespace
 
 
@@ -127,7 +127,8 @@ def release(mesh, pod):
 
 
 def test_gateway_and_learner_train_in_one_pod_and_the_run_is_read_after_it_has_ended(tmp_path):
-    with trained(tmp_path, "train.steps=1", f"--overlay={HERE / 'one-pod'}") as mesh:
+    project = make_project(tmp_path / "project")
+    with trained(tmp_path, project, *SETTINGS, "train.steps=1", f"--overlay={HERE / 'one-pod'}") as mesh:
         assert mesh.kubectl("get", "deployments", "--output=name").split() == ["deployment.apps/scheduler"]
         (line,) = map(json.loads, in_scheduler(mesh, "cat", "/runs/main/metrics.jsonl").splitlines())
         assert line["updated"]
@@ -136,6 +137,20 @@ def test_gateway_and_learner_train_in_one_pod_and_the_run_is_read_after_it_has_e
         first = json.loads(in_scheduler(mesh, "rollmesh", "rollouts", "list", "/runs/main", "--json"))[0]
         shown = json.loads(in_scheduler(mesh, "rollmesh", "rollouts", "show", "/runs/main", first["id"], "--json"))
         assert shown["history"][0]["calls"]
+
+
+def test_runner_in_the_cluster_grades_harbor_tasks_in_their_pods(tmp_path):
+    project = shutil.copytree(ROOT / "examples" / "terminal", tmp_path / "project", ignore=lambda *_: ["runs"])
+    settings = {
+        "inference": {"engine": "dummy", "dummy": {"replies": ["```bash\ncp archive.txt summary.txt\n```"]}},
+        "learner.backend": "dummy",
+        "train": {"steps": 1, "tasks_per_step": 1, "group_size": 2},
+        "eval.limit": 2,
+        "workspace.image": cluster.built("workspace"),
+    }
+    with trained(tmp_path, project, *(f"{key}={json.dumps(value)}" for key, value in settings.items())) as mesh:
+        lines = map(json.loads, in_scheduler(mesh, "cat", "/runs/main/validation.jsonl").splitlines())
+        assert {(line["scored"], line["reward"]) for line in lines} == {(2, 0.5)}
 
 
 def test_example_trains_for_two_updates_with_every_rollout_in_a_pod(mesh):

@@ -8,17 +8,12 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.v1.scheduler_pb2 import FAULT_INFRASTRUCTURE
-from tests.cluster.cluster import AGENTS, HERE, IMAGES, ON_KUBE_NODE, ROOT, new_namespace, pod_settings
+from tests.cluster.cluster import AGENTS, ON_KUBE_NODE, ROOT, built, new_namespace, pod_settings
 from tests.cluster.launching import new_job, start_peer
 from tests.runner.workspace.attempts import SOLVES, WRITES_REWARD, play_with, player, write_project
 from tests.runner.workspace.contract import WorkspaceContract
 from tests.support.ports import free_ports
 from tests.support.project import Project
-
-
-@functools.cache
-def built(name):
-    return IMAGES.published(IMAGES.built(f"rollmesh-{name}", HERE / f"{name}.Dockerfile", HERE, [f"{name}.Dockerfile"]))
 
 
 @pytest.fixture(scope="module")
