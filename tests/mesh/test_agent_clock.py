@@ -13,6 +13,9 @@ from tests.gateway.engines.fake_vllm import KEY, FakeVllm
 from tests.support.project import Project, wait_until
 from tests.support.simulated import CountingBackend, mesh_of, train, training, until
 
+pytestmark = pytest.mark.slow
+
+
 ONE_GROUP = ["train.steps=1", "train.tasks_per_step=1"]
 
 
@@ -147,7 +150,6 @@ def run(task):
 """
 
 
-@pytest.mark.slow
 def test_agents_outlast_a_service_that_is_frozen_for_longer_than_their_time(tmp_path):
     services, timeout = ["gateway", "envoy", "scheduler", "sidecar", "runner"], 4
     shape = {"steps": len(services) + 1, "tasks_per_step": 1, "group_size": 2, "shuffle": False}

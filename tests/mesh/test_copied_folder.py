@@ -13,6 +13,8 @@ from rollmesh.run.folder import RunFolder
 from tests.support.project import Project
 from tests.support.simulated import mesh_of, train, training, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def project(tmp_path, postgres_server):
@@ -118,7 +120,6 @@ async def test_copy_of_a_live_run_cannot_steer_the_original(tmp_path):
         await asyncio.to_thread(steer, project.run)
 
 
-@pytest.mark.slow
 def test_command_tells_a_copy_that_has_taken_the_originals_path(tmp_path, postgres_server, server):
     project = Project(tmp_path, mesh={"database": postgres_server.url})
     project.train()
